@@ -1,4 +1,4 @@
-"""Two-rank DDP with shuffling, augmentation and dropout. It strikes itself as faults.json says."""
+"""Two-rank DDP with shuffling, augmentation, dropout and BatchNorm, for bench_chaos to strike."""
 
 import hashlib
 import json
@@ -10,13 +10,12 @@ import time
 from pathlib import Path
 
 import numpy
-import psutil
 import torch
 import torch.distributed as dist
 
 import unhang
 
-BATCH, SAMPLES, SAVE_EVERY = 8, 400, 5
+BATCH, SAMPLES, SAVE_EVERY = 8, 400, 10
 
 
 class Augmented:
@@ -29,59 +28,45 @@ class Augmented:
         return point * numpy.random.uniform(0.8, 1.2), index % 4
 
 
-def log(*words):
+def log(what, step):
     with open("events", "a") as file:
-        file.write(json.dumps([time.time(), *words]) + "\n")
+        file.write(json.dumps([time.time(), what, rank, os.getpid(), step]) + "\n")
 
 
-def strike(kind):
-    def die(*_):
-        log("fault", kind)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    if kind == "rank killed":
-        die()
-    if kind == "killed in a save":
-        os.fsync = die  # The files are written, and the checkpoint is not yet whole.
-        return
-    log("fault", kind)
-    if kind == "worker killed":
-        psutil.Process().children()[0].kill()
-    elif kind == "rank stopped":
-        os.kill(os.getpid(), signal.SIGSTOP)
-    else:
-        time.sleep(3600)
+def is_last(epoch):
+    """The benchmark names the last epoch once it has struck for the last time."""
+    return Path("last-epoch").exists() and epoch >= int(Path("last-epoch").read_text())
 
 
+signal.signal(signal.SIGALRM, lambda *_: time.sleep(3600))  # A hang, wherever the rank is.
 dist.init_process_group("gloo")
-rank, faults = dist.get_rank(), json.loads(Path("faults.json").read_text())
+rank, pause_s, rescue = dist.get_rank(), float(sys.argv[1]), sys.argv[2] == "rescue"
 torch.manual_seed(rank)
 layers = torch.nn.Linear(16, 32), torch.nn.BatchNorm1d(32), torch.nn.Dropout(0.2)
 model = torch.nn.parallel.DistributedDataParallel(
     torch.nn.Sequential(*layers, torch.nn.Linear(32, 4))
 )
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 37)
 sampler = torch.utils.data.DistributedSampler(Augmented())
 loader = unhang.DataLoader(Augmented(), BATCH, sampler=sampler, num_workers=2)
 things = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
-checkpointer = unhang.Checkpointer("checkpoints", every=SAVE_EVERY, **things)
-for epoch in checkpointer.epochs(int(sys.argv[1])):
+checkpointer = unhang.Checkpointer("checkpoints", every=SAVE_EVERY, rescue=rescue, **things)
+log("resumed", checkpointer.load())
+for epoch in checkpointer.epochs(10**6):
     sampler.set_epoch(epoch)
     for points, labels in loader:
-        victim, kind = faults.get(str(checkpointer.steps), (None, None))
-        struck = Path(f"struck-{checkpointer.steps}")
-        if victim == rank and not struck.exists():
-            struck.touch()
-            strike(kind)
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(points), labels).backward()
+        loss = torch.nn.functional.cross_entropy(model(points), labels)
+        time.sleep(pause_s)
+        loss.backward()
         optimizer.step()
         scheduler.step()
-        log("step", rank)
-        time.sleep(0.02)
+        time.sleep(pause_s)  # A rank that dies here is a step behind the other.
+        log("step", checkpointer.steps + 1)
         checkpointer.step()
-if rank == 0:
-    weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
-    Path("weights").write_text(hashlib.sha256(weights).hexdigest())
+    if is_last(epoch):
+        break
+state = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+Path(f"weights-{rank}").write_text(hashlib.sha256(state).hexdigest())
 dist.destroy_process_group()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -15,6 +16,9 @@ from unhang.checkpoint import directory, reading, replicas, tensors
 from unhang.checkpoint.epoch import Epoch
 from unhang.checkpoint.preemption import PreemptionHandler
 from unhang.checkpoint.ranks import Ranks
+from unhang.checkpoint.rescue import leftovers
+from unhang.checkpoint.rescue.rescuer import Rescue
+from unhang.checkpoint.rescue.triggers import is_left_by_an_error
 from unhang.checkpoint.state import Snapshot, State, put_random
 from unhang.checkpoint.writing import Writer
 from unhang.loader import reporting
@@ -34,6 +38,8 @@ class Checkpointer:
         every: The steps between two saves. With None, `epochs` saves after each epoch.
         keep: How many checkpoints to keep. The last one with finite weights is kept besides.
         background: Write in a thread, from a copy in host memory.
+        rescue: When a rank dies, hangs or raises, a surviving replica saves the last completed
+            step. A value that is not a bool is one of the things.
         things: By any name, objects with `state_dict` and `load_state_dict`, random generators,
             tensors, arrays, and containers of these and of plain values. They are loaded in place.
             The global random generators and the parameters' gradients are always saved.
@@ -52,8 +58,11 @@ class Checkpointer:
         every: int | None = None,
         keep: int = 3,
         background: bool = False,
+        rescue: Any = False,
         **things: Any,
     ) -> None:
+        if not isinstance(rescue, bool):
+            things["rescue"], rescue = rescue, False
         for name, count in ("every", 1 if every is None else every), ("keep", keep):
             if type(count) is not int or count < 1:
                 raise ValueError(f"{name} must be a whole number, 1 or more, not {count!r}")
@@ -65,6 +74,11 @@ class Checkpointer:
         self._saving: Future[Path] | None = None  # The latest save, until `wait` has seen it.
         self._preemption = PreemptionHandler(self._ranks)
         self._epoch = Epoch(self._state, self._ranks.warn)
+        self._rescue: Rescue | None = None
+        if rescue:
+            self._rescue = Rescue(
+                self._folder, self._state, self._epoch, self._ranks, self._preemption
+            )
         self._has_loaded = self._has_claimed = False
         self.steps = self._steps_at_top = 0
         warnings.filterwarnings("ignore", "torch.distributed is (disabled, )?unavailable")
@@ -86,6 +100,14 @@ class Checkpointer:
                     self._save()
                 self._steps_at_top = self.steps
             self.wait()
+        except GeneratorExit:
+            if self._rescue is not None and is_left_by_an_error(sys._getframe().f_back):
+                self._rescue.before_leaving()
+            raise
+        except Exception:
+            if self._rescue is not None:
+                self._rescue.before_leaving()
+            raise
         finally:
             self._epoch.stop_watching()
             self._let_go()
@@ -99,6 +121,9 @@ class Checkpointer:
         self._preemption.listen()
         self.steps += 1
         self._epoch.note_step()
+        if self._rescue is not None:
+            self._rescue.note_step(self.steps)
+            self._writer.own_ids.add(self._rescue.run)
         is_asked, must_end = self._preemption.agree()
         if is_asked or (self._every and self.steps % self._every == 0):
             self._save()
@@ -123,6 +148,8 @@ class Checkpointer:
     def close(self) -> None:
         """Wait likewise, and give the signals and the folder back. The end of `epochs` does so."""
         try:
+            if self._rescue is not None and sys.exc_info()[1] is not None:
+                self._rescue.before_leaving()
             self.wait()
         finally:
             self._let_go()
@@ -132,6 +159,9 @@ class Checkpointer:
         self._finish_saving()
         if not self._has_loaded:
             self._state.note_set_up()
+        if self._rescue is not None:
+            self._rescue.forget()
+        leftovers.take_up(self._folder, self._ranks)
         while True:
             with contextlib.suppress(reading.Removed):  # By a job that is still saving there.
                 step = self._load_newest()
@@ -183,6 +213,8 @@ class Checkpointer:
 
             non_finite = next(filter(None, self._ranks.each(take)), None)
             share = replicas.divide(taken[0], self._ranks)
+            if self._rescue is not None:
+                self._rescue.note_save(share)
             # A job that does not count its steps has made progress although the step is the same.
             supersedes, step = self.steps > self._steps_at_top, self.steps
             news = {"steps": reporting.steps(), "at": time.time()}
@@ -222,6 +254,8 @@ class Checkpointer:
         if self._saving is None or self._saving.done():
             self._writer.release()
         self._preemption.close()
+        if self._rescue is not None:
+            self._rescue.stop()
 
     def _way_back(self, names: list[directory.Name]) -> str:
         finite = directory.last_finite(self._folder, names)

@@ -17,20 +17,23 @@ class FiniteCheck:
         """What is not finite before the training begins is meant to be so."""
         self._infinite: set[str] = set()
         for name, parameter in parameters.named(held).items():
-            low, high = _extremes(parameter)
+            low, high = extremes(parameter)
             if low == -math.inf or (high == math.inf and not parameter.requires_grad):
                 self._infinite.add(name)
-        self._unset = {name for name, tensor in _others(held) if math.isnan(_extremes(tensor)[0])}
+        self._unset = {name for name, tensor in _others(held) if math.isnan(extremes(tensor)[0])}
+
+    def is_meant(self, name: str) -> bool:
+        return name in self._infinite or name in self._unset
 
     def first_bad(self, held: parameters.Held) -> str | None:
         """The name of a tensor that shows that the training has diverged."""
         for name, parameter in parameters.named(held).items():
-            low, high = _extremes(parameter)
+            low, high = extremes(parameter)
             is_infinite = math.isinf(low) or math.isinf(high)
             if math.isnan(low) or (is_infinite and name not in self._infinite):
                 return name
         others = (pair for pair in _others(held) if pair[0] not in self._unset)
-        return next((name for name, tensor in others if math.isnan(_extremes(tensor)[0])), None)
+        return next((name for name, tensor in others if math.isnan(extremes(tensor)[0])), None)
 
 
 def _others(held: parameters.Held) -> Iterator[tuple[str, Any]]:
@@ -44,7 +47,7 @@ def _others(held: parameters.Held) -> Iterator[tuple[str, Any]]:
             yield from ((f"{path}.{name}", it) for name, it in pairs if torch.is_tensor(it))
 
 
-def _extremes(tensor: Any) -> tuple[float, float]:
+def extremes(tensor: Any) -> tuple[float, float]:
     """Both are NaN if any value is. Unlike `isfinite`, this needs no memory on the device."""
     if torch.nn.parameter.is_lazy(tensor) or not tensors.is_dense(tensor):
         return 0.0, 0.0

@@ -14,12 +14,13 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any
 
 from unhang.checkpoint.ranks import Ranks
 from unhang.compat import iterating
+from unhang.loader import reporting
 from unhang.loader.even.counter import StoreCounter
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -51,10 +52,12 @@ class PreemptionHandler:
     """
     Attributes:
         saving: The latest save in the background.
+        rescue: Saves what it can without the other ranks, and says whether there was anything.
     """
 
     def __init__(self, ranks: Ranks) -> None:
         self.saving: futures.Future[Any] | None = None
+        self.rescue: Callable[[], bool] = bool
         self._ranks, self._number = ranks, next(_made)
         self._counter: StoreCounter | None = None
         self._round = 0
@@ -73,6 +76,8 @@ class PreemptionHandler:
     def _take_over(self) -> None:
         if not self._earlier and threading.current_thread() is threading.main_thread():
             self._earlier = {number: signal.signal(number, self._take) for number in _SIGNALS}
+            is_alone = self._earlier[signal.SIGTERM] is signal.SIG_DFL
+            reporting.send_event("sigterm", is_ours_alone=is_alone and self._ranks.count > 1)
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
@@ -85,6 +90,14 @@ class PreemptionHandler:
             self._is_deferring, self._has_saved = False, True
             if self._is_overdue or not (self._is_stepping or self._is_writing()):
                 self.close()
+
+    @property
+    def is_saving(self) -> bool:
+        return self._is_deferring
+
+    @property
+    def step_s(self) -> float:
+        return self._step_s
 
     def _is_writing(self) -> bool:
         return self.saving is not None and not self.saving.done()
@@ -133,6 +146,8 @@ class PreemptionHandler:
 
     def stop_listening(self) -> None:
         earlier, self._earlier = self._earlier, {}
+        if earlier:
+            reporting.send_event("sigterm", is_ours_alone=False)
         for number, handler in earlier.items():
             if signal.getsignal(number) == self._take:
                 with contextlib.suppress(ValueError):  # Not on the main thread.
@@ -142,7 +157,7 @@ class PreemptionHandler:
         was_stepping, self._is_stepping = self._is_stepping, False
         if self._is_ending:
             futures.wait([self.saving] if self.saving else [])
-            if was_stepping and not self._has_saved:
+            if not (self.rescue() or self._has_saved) and was_stepping:
                 os.write(2, b"unhang: no step followed the SIGTERM, so nothing new was saved\n")
             self.end()
         elif not self._is_writing():  # Else SIGTERM would end that save.

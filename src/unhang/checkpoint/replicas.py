@@ -50,6 +50,14 @@ def divide(snapshot: Snapshot, ranks: Ranks) -> Share:
     return Share(written, sorted(differing))
 
 
+def unequal(tensors: dict[str, Any], ranks: Ranks) -> list[str]:
+    """The keys under which some rank has another tensor than rank 0, or none."""
+    if ranks.count == 1:
+        return []
+    own, lacking = _compare(Snapshot({}, tensors), ranks)
+    return sorted(lacking.union(*ranks.each(lambda: own)))
+
+
 def _compare(snapshot: Snapshot, ranks: Ranks) -> tuple[set[str], set[str]]:
     """The keys under which this rank has a tensor of its own, and those that some rank lacks."""
     ours: dict[str, _Summary] = {}

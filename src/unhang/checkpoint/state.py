@@ -45,7 +45,7 @@ class State:
     def held(self) -> dict[str, Any]:
         return {path: unwrapped(value) for path, value in containers.walk(self.things)}
 
-    def _ddps(self) -> dict[str, Any]:
+    def ddps(self) -> dict[str, Any]:
         found = {path: ddp_of(value) for path, value in containers.walk(self._given)}
         return {path: ddp for path, ddp in found.items() if ddp is not None}
 
@@ -59,10 +59,30 @@ class State:
     def first_non_finite(self) -> str | None:
         return self._finite.first_bad(self.held())
 
+    def is_meant_to_be_infinite(self, key: str) -> bool:
+        return self._finite.is_meant(key)
+
     def note_set_up(self) -> None:
         """A resumed job will have got this far by itself. Only what changes later is put back."""
         self._ids = self.ids()
         self._trainable = {n: it.requires_grad for n, it in parameters.named(self.held()).items()}
+
+    def replaced_since_set_up(self) -> list[str]:
+        return self.replaced(self._ids)
+
+    def parameters(self, since_set_up: bool = True) -> dict[str, Any]:
+        """The parts of an outline that say which parameters train, and in which groups."""
+        held = self.held()
+        named, optimizers = parameters.named(held), parameters.optimizers(held)
+        names = {id(parameter): name for name, parameter in named.items()}
+        return {
+            "trainable": {
+                name: parameter.requires_grad
+                for name, parameter in named.items()
+                if not since_set_up or self._trainable.get(name) is (not parameter.requires_grad)
+            },
+            "groups": {path: parameters.groups_of(it, names) for path, it in optimizers.items()},
+        }
 
     def ids(self) -> dict[str, int]:
         return {path: id(value) for path, value in self.held().items()}
@@ -73,27 +93,26 @@ class State:
 
     def take(self, epoch: dict[str, Any]) -> Snapshot:
         """Its tensors share their memory with the job's."""
-        return self._take(self.things, self.replaced(self._ids), self._trainable, epoch)
+        return self._take(self.things, self.replaced_since_set_up(), True, epoch)
 
     def copy(self, replaced: list[str]) -> Snapshot:
         """All but the loaders, in memory of its own, to be put back into this process."""
         things = {name: it for name, it in self.things.items() if not isinstance(it, DataLoader)}
-        snapshot = self._take(things, replaced, None, {})
+        snapshot = self._take(things, replaced, False, {})
         return Snapshot(snapshot.outline, tensors.copied_to_host(snapshot.tensors))
 
     def _take(
         self,
         things: dict[str, Any],
         replaced: list[str],
-        trainable: dict[str, bool] | None,
+        since_set_up: bool,
         epoch: dict[str, Any],
     ) -> Snapshot:
         held, encoder = self.held(), Encoder(set(replaced))
         states = {name: encoder.thing(name, thing) for name, thing in things.items()}
         # Only now: FSDP2's `state_dict` puts back the sharded parameters that a forward replaced.
-        named, optimizers = parameters.named(held), parameters.optimizers(held)
+        named = parameters.named(held)
         weights = {key: self.thing_at(key) for key in _weights(held, encoder.tensors)}
-        names = {id(parameter): name for name, parameter in named.items()}
         outline = {
             "states": states,
             "epoch": encoder.encode(epoch, "#epoch"),
@@ -102,14 +121,9 @@ class State:
                 for name, parameter in named.items()
                 if parameter.grad is not None
             },
-            "trainable": {
-                name: parameter.requires_grad
-                for name, parameter in named.items()
-                if trainable is None or trainable.get(name) is (not parameter.requires_grad)
-            },
-            "groups": {path: parameters.groups_of(it, names) for path, it in optimizers.items()},
+            **self.parameters(since_set_up),
             # After a pass under no_sync, DDP does not broadcast the buffers before the next.
-            "broadcasts": {p: ddp.require_forward_param_sync for p, ddp in self._ddps().items()},
+            "broadcasts": {p: ddp.require_forward_param_sync for p, ddp in self.ddps().items()},
             "random": Generators({}).read(),
         }
         if torch.cuda.is_initialized():
@@ -154,7 +168,7 @@ class State:
         for name, parameter in named.items():
             node = outline["gradients"].get(name)
             parameters.put_gradient(parameter, decoder.decode(node, None, name))
-        for path, ddp in self._ddps().items():
+        for path, ddp in self.ddps().items():
             ddp.require_forward_param_sync = outline["broadcasts"].get(path, True)
 
     def takes_gradients(self, outline: dict[str, Any]) -> bool:

@@ -24,6 +24,7 @@ class Writer:
 
     Attributes:
         damaged: The checkpoints that a load has passed over.
+        own_ids: Those of this job's saves and rescues. A save may fail after it has its name.
     """
 
     def __init__(self, folder: Path, keep: int, ranks: Ranks) -> None:
@@ -31,7 +32,7 @@ class Writer:
         self._lock: lock.Lock | None = None
         # What this job has seen or written. The newest has its id, since it can be replaced.
         self._known: dict[Name, str | None] | None = None
-        self._own_ids: set[str] = set()  # A save may fail after its checkpoint has its name.
+        self.own_ids: set[str] = set()
         self.damaged: set[Name] = set()
 
     def survey(self) -> list[Name]:
@@ -66,7 +67,9 @@ class Writer:
             if name in known and known[name] is None:
                 continue
             manifest = directory.manifest_if_readable(self._folder / str(name))
-            if manifest is None or manifest.id == known.get(name) or manifest.id in self._own_ids:
+            if manifest is None or manifest.id == known.get(name):
+                continue
+            if manifest.id.partition("-")[0] in self.own_ids:
                 continue
             # The user may have copied an old one back, and an earlier attempt may save once more.
             is_old = name < max(known, default=name)
@@ -113,7 +116,7 @@ class Writer:
         self.claim()
         last = next((it for it in directory.names_in(self._folder) if it.step == step), None)
         name = Name(step, 0 if last is None else last.repeat + 1)
-        self._own_ids.add(manifest.id)
+        self.own_ids.add(manifest.id)
         directory.commit(draft, name, manifest)
         with contextlib.suppress(OSError):  # The checkpoint is whole, whatever else fails.
             if last is not None and (last in self.damaged or (supersedes and manifest.finite)):
@@ -129,19 +132,20 @@ class Writer:
         return None if manifest is None else manifest.id
 
 
+def writer_and_planner(draft: Path) -> tuple[Any, Any]:
+    # To copy ahead, torch waits on the thread's current GPU. In a new thread that is GPU 0.
+    writer = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
+    return writer, dcp.DefaultSavePlanner(flatten_state_dict=False)
+
+
 def _write_files(draft: Path, tensors: dict[str, Any], ranks: Ranks) -> directory.Sums:
     def own_sums() -> directory.Sums:
         metadata = [draft / ".metadata"] if ranks.rank == 0 else []
         return directory.sums_of([*draft.glob(f"__{ranks.rank}_*"), *metadata])
 
     try:
-        dcp.save(
-            tensors,
-            # To copy ahead, torch waits on the thread's current GPU. In a new thread that is GPU 0.
-            storage_writer=dcp.FileSystemWriter(draft, per_thread_copy_ahead=0),
-            planner=dcp.DefaultSavePlanner(flatten_state_dict=False),
-            process_group=ranks.group,
-        )
+        writer, planner = writer_and_planner(draft)
+        dcp.save(tensors, storage_writer=writer, planner=planner, process_group=ranks.group)
     except dcp.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         if not isinstance(cause, Exception):  # Ctrl-C, or an exit from a signal's handler.

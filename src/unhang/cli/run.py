@@ -49,6 +49,11 @@ def register(add_command: AddCommand) -> None:
         help="launch again, up to N times, after a failure that a restart can cure",
     )
     parser.add_argument(
+        "--standby",
+        action="store_true",
+        help="with --restarts: keep the next attempt's interpreters ready, at a cost in memory",
+    )
+    parser.add_argument(
         "--heal",
         action="store_true",
         help="put unhang's loader under every stock DataLoader in the job",
@@ -99,6 +104,8 @@ def _run(options: argparse.Namespace) -> int:
         raise UsageError("give the command to run, as in `unhang run -- python train.py`")
     if options.requeue and "SLURM_JOB_ID" not in os.environ:
         raise UsageError("--requeue works only inside a Slurm job")
+    if options.standby and not options.restarts:
+        raise UsageError("--standby needs --restarts N")
     need_linux("watching a live job")
     from unhang.supervise.launch.command import Healing
     from unhang.supervise.launch.signals import die_of_ctrl_c
@@ -124,6 +131,7 @@ def _run(options: argparse.Namespace) -> int:
         requeuer.requeue if options.requeue else None,
         nvml=not options.no_nvml,
         ras=not options.no_ras,
+        standby=options.standby,
     )
     outcome = supervised(settings, console)
     if outcome.verdict is not None and outcome.verdict.cause != "none":

@@ -44,3 +44,38 @@ def local_optimizer(optimizer: Any) -> Any:
     if optimizer._overlap_with_ddp:
         raise NotImplementedError("with overlap_with_ddp, it has no state until DDP has run")
     return optimizer.optim
+
+
+def save_alone(tensors: dict[str, Any], writer: Any, planner: Any) -> None:
+    """As torch.distributed.checkpoint's `save`, without the other ranks."""
+    saver = sys.modules["torch.distributed.checkpoint.state_dict_saver"]
+    saver._save_state_dict(tensors, writer, no_dist=True, planner=planner)
+
+
+def flattened(tensors: list[Any]) -> Any:
+    """One after the other, in one call for them all."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
+
+
+def versions_of(tensors: list[Any]) -> list[int]:
+    """Each goes up with a change in place."""
+    return [tensor._version for tensor in tensors]
+
+
+def buffer_places(module: Any, path: str) -> list[tuple[str, dict[str, Any], str]]:
+    """The key of each buffer that a state holds, and the dict and name under which it is kept."""
+    return [
+        (f"{prefix}.{name}", part._buffers, name)
+        for prefix, part in module.named_modules(prefix=path, remove_duplicate=False)
+        for name in part._buffers
+        if name not in part._non_persistent_buffers_set
+    ]
+
+
+def scaler_state(scaler: Any) -> dict[str, Any] | None:
+    """A GradScaler's, with tensors in the place of the numbers that would take a sync to read."""
+    if type(scaler).state_dict is not torch.amp.GradScaler.state_dict or scaler._scale is None:
+        return None
+    names = "growth_factor", "backoff_factor", "growth_interval"
+    settings = {name: getattr(scaler, f"_{name}") for name in names}
+    return {"scale": scaler._scale, **settings, "_growth_tracker": scaler._growth_tracker}

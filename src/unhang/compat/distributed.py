@@ -261,3 +261,11 @@ def _reduced_parameters(ddp: Any) -> list[str]:
     trained = [name for name, weight in weights.items() if weight.requires_grad]
     count = ddp._get_ddp_logging_data()["num_parameter_tensors"]
     return next((names for names in (trained, list(weights)) if len(names) == count), [])
+
+
+def may_have_aborted() -> bool:
+    """Whether NCCL may have given up on a collective. Before 2.7, torch does not say."""
+    errors = (
+        attempt(lambda b: b.get_error().name, backend) for backend in nccl_backends().values()
+    )
+    return any(error != "SUCCESS" for error in errors)

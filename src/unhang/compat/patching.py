@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import functools
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,12 +19,12 @@ def attempt(function: Function, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     except Exception as error:
-        if _raised_by_signal_handler(error):
+        if raised_by_signal_handler(error):
             raise
         return None
 
 
-def _raised_by_signal_handler(error: Exception) -> bool:
+def raised_by_signal_handler(error: Exception) -> bool:
     # A handler of the job's may run, and raise, in the middle of our code. That error is not ours.
     handlers = [_signal.getsignal(number) for number in range(1, _signal.NSIG)]
     codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
@@ -108,3 +109,16 @@ def replace_builtin(module: Any, name: str, function: Function) -> None:
     replacement = type(name, (), namespace)()
     replacement.__name__ = replacement.__qualname__ = name
     setattr(module, name, replacement)
+
+
+def as_part_of_importlib(function: Function) -> Function:
+    """A warning at an import is laid at the importing line, past the frames of this name."""
+    plain: Any = getattr(function, "__func__", function)
+    plain.__code__ = plain.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+    return function
+
+
+def observe_imports(around: Function) -> None:
+    """Have around(load, name, *args) load each module that is not loaded yet."""
+    machinery: Any = sys.modules["_frozen_importlib"]
+    machinery._find_and_load = functools.partial(around, machinery._find_and_load)

@@ -8,11 +8,16 @@ Whatever changes with each sample or step goes in a slot. Rare events are messag
 `ascii()` of a (kind, dict) pair.
 """
 
+import os
+
 # With spaces between, the innermost first. Each is unhang-<pid>-<start in Unix seconds>-<random>.
 ADDRESS_VARIABLE = "UNHANG_PROBE_ADDRESS"
 # With a space between each: skip_samples, sample_timeout or 0, even_ranks, cloudpickle's folder.
 HEAL_VARIABLE = "UNHANG_PROBE_HEAL"
 RESTARTS_VARIABLE = "UNHANG_PROBE_RESTARTS"  # Set under --restarts and --requeue.
+STANDBY_VARIABLE = "UNHANG_PROBE_STANDBY"  # Set under --standby.
+# For an interpreter that is to wait: the descriptors of the socket that releases it, and its plan.
+HOLD_VARIABLE = "UNHANG_PROBE_HOLD"
 OWN_THREAD = "unhang"  # The kernel's name for each thread that we start in the job.
 FUTEX_CALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
 FUTEX_PRIVATE = 0x80
@@ -26,6 +31,7 @@ SNAPSHOT = b"snapshot"
 RECORD = b"record"  # Of a snapshot, only one stack and the collectives.
 HOLD = b"hold"  # After an uncaught error, wait HOLD_S before the exit.
 HOLD_S = 3.5
+RESCUE = b"rescue"  # The job is lost, and about to be ended.
 
 # Slots. The job has made progress when one before PROGRESS_END changes.
 STEPS, BATCHES, SAMPLES, COLLECTIVES, TRANSFERS, REPLAYS, IMPORTS = range(7)
@@ -46,3 +52,10 @@ OPEN, WAITING, EXHAUSTED = range(3)
 KEY_START = 8 * (LOADERS_START + LOADER_ROWS * ROW_SLOTS)
 KEY_BYTES = 512
 MAP_BYTES = 4096
+
+
+def anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("unhang-probe")
+    # Builds of Python for an old glibc, conda's among them, have no memfd_create.
+    return os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)

@@ -50,7 +50,7 @@ class Link:
         if not self._connections:
             return
         try:
-            self._file = file = Descriptor(_anonymous_file(), count)
+            self._file = file = Descriptor(layout.anonymous_file(), count)
             # Writing allocates the page now, and leaves the offset where faulthandler should start.
             os.write(file.number, bytes(layout.MAP_BYTES))
             self._publish_in(mapped(file.number, layout.MAP_BYTES))
@@ -113,13 +113,6 @@ def _connect(address: str, descriptor_count: int) -> Connection | None:
 
 def _encoded(kind: str, body: dict[str, Any]) -> bytes:
     return ascii((kind, {"at": time(), **body})).encode()
-
-
-def _anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("unhang-probe")
-    # Builds of Python for an old glibc, conda's among them, have no memfd_create.
-    return os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
 
 
 def addresses() -> list[str]:

@@ -14,6 +14,10 @@ from .crashes import crash_log
 from .gpu import gpu
 from .link import addresses, link
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..compat.patching import Function
+
 _PR_SET_PTRACER = 0x59616D61
 _RANK_VARIABLES = (
     "RANK",
@@ -43,6 +47,7 @@ class Responder:
         """The thread does not survive a fork."""
         self._is_started = False
         self.holds = False
+        self.rescuers: list[Function] = []
         self._answering = allocate_lock()
 
     def start(self) -> None:
@@ -92,6 +97,9 @@ class Responder:
             attempt(collectives.report)
         elif request == layout.NAME and link.slots[layout.IN_COLLECTIVE]:
             attempt(_name_collective)
+        elif request == layout.RESCUE:
+            for rescue in self.rescuers:
+                attempt(rescue)
         elif request == layout.HOLD:
             self.holds = link.send("holding", {})
 

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 _threads_at_fork: list[dict[str, Any]] = []
 
 
-def start(imports: ImportWatcher) -> None:
+def start(imports: ImportWatcher, is_held: bool) -> None:
     supervisors = addresses()
-    _connect(supervisors, forked=False)
+    _connect(supervisors, forked=False, is_held=is_held)
     if link.memfd is None:
         return
     crash_log.install()
@@ -50,8 +50,8 @@ def start(imports: ImportWatcher) -> None:
     activity.install(imports)
 
 
-def _connect(supervisors: list[str], forked: bool) -> None:
-    hello = {"pid": os.getpid(), "variables": rank_variables(), "forked": forked}
+def _connect(supervisors: list[str], forked: bool, is_held: bool = False) -> None:
+    hello = {"pid": os.getpid(), "variables": rank_variables(), "forked": forked, "held": is_held}
     link.open(supervisors, {**hello, "parent": os.getppid(), "lost_threads": _threads_at_fork})
     crash_log.aim()
     crash_log.aim_stack_signal()

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from unhang.collect.gpu.watch import Sources
-from unhang.collect.live import messages
+from unhang.collect.live import losses, messages
 from unhang.collect.live.job import LiveJob
 from unhang.collect.live.snapshot import Request
 from unhang.supervise.launch import teardown
 from unhang.supervise.launch.command import CannotStart, Command
+from unhang.supervise.launch.standby import Standby
 from unhang.supervise.observer import Observer
 from unhang.supervise.output.announcer import Announcer
 from unhang.supervise.output.console import Console
@@ -22,7 +23,7 @@ from unhang.supervise.policy import state as actions
 from unhang.supervise.policy.state import Action, Observation, Options, Phase, State
 from unhang.supervise.policy.step import step
 
-_SNAPSHOT_TICK_S = 0.05
+_SNAPSHOT_TICK_S, _HURRIED_TICK_S = 0.05, 0.01
 
 
 class Loop:
@@ -40,6 +41,7 @@ class Loop:
         self._observer = Observer(job, self._folder.path, sources)
         self._announcer = Announcer(console)
         self._status = StatusMonitor(job, self._folder.path, console)
+        self._standby = Standby(command, job, console.note)
         self._is_launched = True
         job.hub.wake_on(command.signals.wake_fd)
 
@@ -48,27 +50,36 @@ class Loop:
         try:
             while state.phase is not Phase.OVER:
                 if state.phase is not Phase.STARTING:
-                    self._wait_a_tick(options.timing.tick_s)
+                    self._wait_a_tick(state)
                 before, seen = state, self._observe(state)
                 state, todo = step(state, seen, time.monotonic())
                 for action in todo:
                     self._carry_out(action, before, seen)
                 self._status.tick(state, self._observer.node)
+                if options.standby and state.phase is not Phase.OVER:
+                    is_well = state.phase is Phase.RUNNING and not seen.has_failures
+                    is_wanted = is_well and state.restarts < options.restarts
+                    self._standby.tick(state.first_step_at is not None, is_wanted)
         finally:
+            self._standby.stop()
             self._status.close()
             self._folder.close(options.timing.output_s)
         return state
 
-    def _wait_a_tick(self, tick_s: float) -> None:
-        seconds = _SNAPSHOT_TICK_S if self._observer.is_taking_snapshot else tick_s
-        deadline = time.monotonic() + seconds
+    def _wait_a_tick(self, state: State) -> None:
+        seconds = _SNAPSHOT_TICK_S if self._observer.is_taking_snapshot else state.timing.tick_s
+        deadline = time.monotonic() + (_HURRIED_TICK_S if state.kill_reason else seconds)
+        changes = self._job.hub.changes
         while self._command.status is None and (left := deadline - time.monotonic()) > 0:
             self._job.hub.pump(left)
             self._reap()
+            if self._standby.root and self._job.hub.changes != changes and self._job.has_failures():
+                return
 
     def _reap(self) -> None:
         for pid, status in self._command.reap().items():
             self._job.hub.reaped(pid, status)
+            self._standby.reaped(pid, status)
 
     def _take_last_words(self, seconds: float) -> None:
         hub, deadline = self._job.hub, time.monotonic() + seconds
@@ -120,10 +131,11 @@ class Loop:
                 self._console.note(text, is_alert)
             case actions.Leave(ends_the_job) if node:
                 node.leave(ends_the_job)
+            case actions.Rescue():
+                losses.ask_for_rescue(self._job.parts)
             case actions.Kill():
                 self._command.signals.stop()
-                teardown.end_all(before.timing.kill_grace_s)
-                self._reap()
+                self._end_all(before)
             case actions.KillRanks(culprits):
                 self._kill_ranks(culprits)
             case actions.EndOrphans():
@@ -143,6 +155,22 @@ class Loop:
         if node is not None and not action.is_adopted:
             node.publish(action)
 
+    def _end_all(self, state: State) -> None:
+        parts = self._job.parts
+        ranks = losses.living_ranks(parts)
+        is_lost = state.phase in (Phase.STALLED, Phase.FAILED) and state.interruption is None
+        waiting = [peer.pid for peer in ranks if is_lost and losses.saves_only_with_all_ranks(peer)]
+        # With its ranks gone, torchrun would only print that, and take a second to unload torch.
+        rest = [peer.pid for peer in losses.agents(parts)] if self._standby.root else []
+        rest += [peer.pid for peer, part in parts.items() if part.role == "worker" and peer.alive]
+
+        def needless() -> list[int]:
+            is_over = not any(teardown.is_alive(p.pid) for p in ranks if p.pid not in waiting)
+            return waiting + rest if is_over else waiting
+
+        teardown.end_all(state.timing.kill_grace_s, self._standby.root, needless)
+        self._reap()
+
     def _kill_ranks(self, culprits: frozenset[int | None]) -> None:
         """The culprits first. The others go too, since torchrun would give each of them 30 s."""
         parts = {peer.pid: part for peer, part in self._job.parts.items() if peer.alive}
@@ -158,15 +186,15 @@ class Loop:
         if action.by_agent:
             self._observer.next_attempt()
             return
-        teardown.end_all(before.timing.kill_grace_s)
-        self._reap()
+        self._end_all(before)
         self._take_last_words(before.timing.tick_s)
         self._observer.next_attempt()
         self._observer.next_launch(before.pace.went_on_at)
         self._is_launched = False
         if self._command.signals.latest is seen.signal:  # Ending the old processes takes seconds.
             try:
-                self._command.start()
+                if not (before.options.standby and self._standby.release()):
+                    self._command.start()
                 self._is_launched = True
             except CannotStart as error:
                 self._console.note(str(error))

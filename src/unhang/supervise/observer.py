@@ -14,14 +14,14 @@ from pathlib import Path
 
 from unhang.collect.gpu import watch
 from unhang.collect.gpu.watch import GpuReading, GpuWatch, Sources
-from unhang.collect.live import placement
+from unhang.collect.live import losses, placement
 from unhang.collect.live.job import LiveJob
 from unhang.collect.live.snapshot import PendingSnapshot, Request
 from unhang.diagnose import progress
 from unhang.evidence.facts import Evidence, Exit
 from unhang.supervise.cluster.node import Node
 from unhang.supervise.policy.pace import Pace
-from unhang.supervise.policy.state import Observation, State, Work
+from unhang.supervise.policy.state import Loss, Observation, State, Work
 from unhang.supervise.policy.timing import TIMING
 
 
@@ -86,6 +86,8 @@ class Observer:
             is_reached=job.hub.reached,
             agent_would_restart=job.agent_would_restart(),
             agent_has_restarted=has_restarted,
+            loss=self._loss(),
+            rescue=losses.rescue(job.parts),
         )
         return self._with_other_nodes(seen, state.pace)
 
@@ -110,6 +112,15 @@ class Observer:
             node.wait_for_store_to_close(went_on_at)
             node.close()
         self._launch += 1
+
+    def _loss(self) -> Loss | None:
+        if (agent := losses.agent_that_has_lost_a_rank(self.job.parts)) is None:
+            return None
+        others = losses.living_ranks(self.job.parts)
+        are_done = all(map(losses.has_no_use_for_grace, others))
+        return Loss(
+            bool(others), are_done and not self.job.hub.awaits_a_record, not agent.ancestors
+        )
 
     def _was_suspended(self) -> bool:
         """Time that we have spent on a large job's evidence is not time in which we stood still."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unhang.collect.live.job import LiveJob
+from unhang.probe import layout
 from unhang.supervise.launch.command import Command, Healing
 
 if TYPE_CHECKING:
@@ -27,6 +28,15 @@ class Settings:
     requeue: Callable[[], None] | None = None
     nvml: bool = True
     ras: bool = True
+    standby: bool = False
+
+    @property
+    def variables(self) -> dict[str, str]:
+        wanted = {
+            layout.RESTARTS_VARIABLE: self.restarts or self.requeue,
+            layout.STANDBY_VARIABLE: self.standby,
+        }
+        return {name: "1" for name, is_wanted in wanted.items() if is_wanted}
 
 
 @dataclass(frozen=True)
@@ -38,8 +48,8 @@ class Outcome:
 
 def supervise(settings: Settings, console: Console) -> Outcome:
     """Raises CannotStart."""
-    may_restart, may_requeue = settings.restarts > 0, settings.requeue is not None
-    command, job = Command(settings.command, settings.healing, may_restart, may_requeue), None
+    command = Command(settings.command, settings.healing, settings.restarts > 0, settings.variables)
+    job = None
     try:
         job = LiveJob()
         command.address = job.hub.address
@@ -72,7 +82,8 @@ def _watch(
     runs_python = os.path.basename(settings.command[0]).startswith("python")
     sources = Sources(settings.nvml, settings.ras)
     loop = Loop(command, job, settings.run_dir, console, settings.requeue, sources)
-    state = loop.run(Options(settings.kill_after, settings.restarts, runs_python))
+    options = Options(settings.kill_after, settings.restarts, runs_python, standby=settings.standby)
+    state = loop.run(options)
     return state.attempts[-1].verdict, state.exit_code
 
 

@@ -48,6 +48,8 @@ class Hub:
         self.address = f"unhang-{os.getpid()}-{int(time.time())}-{os.urandom(8).hex()}"
         self.host = HostWatch()
         self.peers: list[Peer] = []
+        self.held: list[Peer] = []  # The standby's, which are no part of the job yet.
+        self.standby_news: deque[tuple[str, Body]] = deque(maxlen=_MESSAGES_A_TURN)
         self.limits: dict[str, None] = {}
         self.skipped: dict[str, None] = {}  # The repr of each key.
         self.checkpoints = Checkpoints()
@@ -65,6 +67,7 @@ class Hub:
         self._reader = Background()
         self._handlers: dict[str, Callable[[Peer, Body], None]] = {
             "hello": self._note_hello,
+            "released": self._note_release,
             "workers": self._note_workers,
             "error": self._note_error,
             "skipped": self._note_skip,
@@ -93,6 +96,9 @@ class Hub:
             self._note_fate(*self._about_children.popleft())
         return bool(ready)
 
+    def held_pids(self) -> set[int]:
+        return {peer.pid for peer in self.held}
+
     def refresh(self) -> None:
         for peer in self.peers:
             if peer.alive:
@@ -118,10 +124,10 @@ class Hub:
             self._hang_up(peer)
             self._note_writes(peer, peer.writes.take_last())
             peer.release()
-            self.peers.remove(peer)
+            (self.held if peer in self.held else self.peers).remove(peer)
 
     def close(self) -> None:
-        self.forget(list(self.peers))
+        self.forget([*self.peers, *self.held])
         self._listener.close()
         self._echoes.wait(_FILE_WAIT_S)
 
@@ -164,7 +170,8 @@ class Hub:
             connection.close()
             peer.release()
             return
-        self.forget([old for old in self.peers if old.pid == pid and old.alive])  # An exec.
+        known = [*self.peers, *self.held]
+        self.forget([old for old in known if old.pid == pid and old.alive])  # An exec.
         connection.setblocking(False)
         self.reached = True
         self.peers.append(peer)
@@ -179,7 +186,9 @@ class Hub:
                 return
             if message is None:
                 self._hang_up(peer)
-                if peer.alive and peer.has_died():
+                if peer in self.held:
+                    self.forget([peer])
+                elif peer.alive and peer.has_died():
                     self._bury(peer)
                 return
             self._act_on(peer, *message)
@@ -189,12 +198,21 @@ class Hub:
             self._handlers[kind](peer, body)
         elif kind in _ABOUT_A_CHILD:
             self._about_children.append((kind, body))
+        elif kind in ("cold", "stale", "obstacle"):
+            self.standby_news.append((kind, body))
         elif kind in _LIMITS:
             self.limits[_LIMITS[kind].format_map(body)] = None
-        elif kind in ("exiting", "joined"):
+        elif kind in ("exiting", "joined", "finalizing"):
             self.changes += 1
 
     def _note_hello(self, peer: Peer, body: Body) -> None:
+        above = {body["parent"], *peer.ancestors[:1]}
+        for parent in [other for other in self.held if other.pid in above]:
+            self._drain(parent)  # It may have been released.
+        if body.get("held") or any(other.pid in above for other in self.held):
+            self.peers.remove(peer)
+            self.held.append(peer)
+            return
         self.changes += 1
         # By the time that we accept it, a rank that began beside it may be dead already.
         peer.began_at = min(peer.began_at, body["at"])
@@ -202,6 +220,17 @@ class Hub:
         self._number_workers()
         if not peer.has_map and not peer.has_died():
             self._hang_up(peer)  # With its counters out of sight, it would seem to stand still.
+
+    def _note_release(self, peer: Peer, body: Body) -> None:
+        """Its parent was released before it, and we may not have read that yet."""
+        for parent in [other for other in self.held if other.pid in peer.ancestors]:
+            self._drain(parent)
+        if peer in self.held:
+            self.held.remove(peer)
+            self.peers.append(peer)
+        peer.told["hello"]["variables"] = body["variables"]
+        peer.began_at = peer.progressed_at = body["at"]
+        self.changes += 1
 
     def _note_workers(self, _peer: Peer, body: Body) -> None:
         pids = enumerate(body["pids"], body.get("first", 0))

@@ -155,7 +155,7 @@ class LiveJob:
             return self.evidence(answered)
 
         live = [peer for peer in self.parts if peer.alive]
-        return PendingSnapshot(request, live, evidence, self._readers)
+        return PendingSnapshot(request, live, evidence, self._readers, self.hub.held_pids())
 
     def evidence(self, answered: set[Peer] | None = None) -> Evidence:
         """What is known without threads: enough to explain a death."""

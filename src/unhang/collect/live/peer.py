@@ -37,6 +37,7 @@ class Peer:
         self.told: dict[str, Body] = {}  # The latest message of each kind.
         self.errors: deque[Body] = deque(maxlen=_ERRORS_KEPT)
         self.loaders: dict[int, Body] = {}
+        self.imports: list[Body] = []  # Of libraries, under --standby.
         self.cells: dict[str, int] = {}
         self.worker_id: int | None = None
         self.map = bytes(layout.MAP_BYTES)
@@ -140,6 +141,8 @@ class Peer:
             self.loaders[body["row"]] = body
         elif kind == "cell":
             self.cells[body["file"]] = body["number"]
+        elif kind == "import" and body["number"] == len(self.imports):  # None after a lost one.
+            self.imports.append(body)
         elif kind == "answered":
             self.unanswered = max(self.unanswered - 1, 0)
         elif kind == "joined":

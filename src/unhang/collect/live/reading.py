@@ -33,8 +33,11 @@ class Snapshot:
 
 
 class Reading:
-    def __init__(self, known: Evidence, peers: list[Peer], answers: dict[Peer, Body]) -> None:
-        self._known = known
+    def __init__(
+        self, known: Evidence, peers: list[Peer], answers: dict[Peer, Body], held: set[int]
+    ) -> None:
+        """`held` are the pids of the standby."""
+        self._known, self._held = known, held
         self._peers = {peer.pid: peer for peer in peers}
         self._members = {
             peer.pid: Member(
@@ -91,7 +94,8 @@ class Reading:
     def _programs(self) -> dict[int, Member]:
         """The job's processes that have no probe."""
         found = {}
-        others = [pid for pid in procfs.descendants(os.getpid()) if pid not in self._peers]
+        apart = {*self._peers, *self._held, *(p for h in self._held for p in procfs.descendants(h))}
+        others = [pid for pid in procfs.descendants(os.getpid()) if pid not in apart]
         for pid in others[:_MOST_PROGRAMS]:
             status, ancestors = procfs.status(pid), tuple(procfs.ancestors(pid))
             above = (self._members[each].process for each in ancestors if each in self._members)

@@ -47,10 +47,11 @@ class PendingSnapshot:
         peers: list[Peer],
         evidence: Callable[[set[Peer]], Evidence],
         readers: Readers,
+        held: set[int],
     ) -> None:
         """`evidence` gives what is known without threads, given the peers that have answered."""
         self._earlier = {peer: peer.told.get("threads") for peer in peers}
-        self._unasked = set(peers)
+        self._unasked, self._held = set(peers), held
         self._steps = self._take(request, evidence, readers)
 
     def poll(self) -> Snapshot | None:
@@ -64,7 +65,7 @@ class PendingSnapshot:
             yield None
         answers = self._answers()
         known = evidence(set(answers))
-        reading = Reading(known, list(self._earlier), answers)
+        reading = Reading(known, list(self._earlier), answers, self._held)
         taken = yield from _outcome(readers.of_proc.submit(reading.read))
         if not isinstance(taken, Snapshot):  # A failure of ours must not pass for a stall.
             reason = f"A snapshot of the job failed ({taken!r})." if taken else _LATE

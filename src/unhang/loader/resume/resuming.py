@@ -24,6 +24,15 @@ _STATES = ("now", "at_start", "at_first_draw")
 
 
 def state_of(loader: Any, position: Position | None = None) -> dict[str, Any]:
+    return state_from(description_of(loader), position_of(loader, position))
+
+
+def state_from(description: dict[str, Any], position: Position) -> dict[str, Any]:
+    return {"format": FORMAT, "loader": description, "position": _plain(position)}
+
+
+def position_of(loader: Any, position: Position | None = None) -> Position:
+    """All that a state holds, but still packed, which is much quicker."""
     known = history.of(loader)
     position = (
         position
@@ -40,16 +49,12 @@ def state_of(loader: Any, position: Position | None = None) -> dict[str, Any]:
             snapshot=None if loader.num_workers else stateful.snapshot(None, loader.dataset),
             workers=position.workers if loader.persistent_workers else [],
         )
+    news: dict[str, Any] = {"skipped": list(known.skipped), "avoid": sorted(known.avoid)}
     if not known.loaded:
         at_fork = known.values_at_fork
-        position = dataclasses.replace(
-            position,
-            unsaved=_unsaved(loader, position),
-            has_other_loop=known.has_other_loop,
-            set_before_fork=None if at_fork is None else _set_for_workers(loader, at_fork),
-        )
-    position = dataclasses.replace(position, skipped=list(known.skipped), avoid=sorted(known.avoid))
-    return {"format": FORMAT, "loader": description_of(loader), "position": _plain(position)}
+        news["unsaved"], news["has_other_loop"] = _unsaved(loader, position), known.has_other_loop
+        news["set_before_fork"] = None if at_fork is None else _set_for_workers(loader, at_fork)
+    return dataclasses.replace(position, **news)
 
 
 def _unsaved(loader: Any, position: Position) -> unsaved.Unsaved:

@@ -12,7 +12,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,20 +41,25 @@ class Command:
     """Make it before any thread, child or descriptor of our own."""
 
     def __init__(
-        self, words: Sequence[str], healing: Healing | None, may_restart: bool, may_requeue: bool
+        self,
+        words: Sequence[str],
+        healing: Healing | None,
+        may_restart: bool,
+        variables: Mapping[str, str],
     ) -> None:
+        """`variables` turn on parts of the probe."""
         if shutil.which(words[0]) is None:
             is_there = os.path.exists(words[0])
             problem = "it is not an executable file" if is_there else "no such command"
             raise CannotStart(f"cannot run {words[0]!r}: {problem}")
-        self._words, self._healing, self._may_restart = words, healing, may_restart
-        self._watches_saves = may_restart or may_requeue
+        self.words, self._healing, self._may_restart = words, healing, may_restart
+        self._variables = variables
         self._inherited = descriptors.inherited()
         descriptors.fill_standard_ones()
         self.signals = Forwarder()
         self.address: str | None = None  # The hub's.
         self.status: int | None = None  # As waitpid gives it, once the command has ended.
-        self._pid = 0
+        self.pid = 0
 
     @property
     def exit_code(self) -> int:
@@ -71,20 +76,27 @@ class Command:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         if probe := sys.modules.get("_unhang.probe.link"):  # That of an outer `unhang run`.
             probe.link.send("supervisor", {})
-        name, *arguments = self._words
+        name, *arguments = self.words
         try:
-            self._pid = self._spawn(self._words)
+            self.pid = self._spawn(self.words)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise CannotStart(f"cannot run {name!r}: {error.strerror}") from error
-            self._pid = self._spawn(["/bin/sh", shutil.which(name) or name, *arguments])  # No #!.
-        self.status = None
-        self.signals.start(self._pid)
+            self.pid = self._spawn(["/bin/sh", shutil.which(name) or name, *arguments])  # No #!.
+        self.adopt(self.pid)
         if not self._may_restart:
             descriptors.let_go_of(self._inherited)
         _, most = _GIVEN_DESCRIPTOR_LIMITS
         if most != resource.RLIM_INFINITY:  # We hold three descriptors for each process of the job.
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    def start_held(self, *descriptors: int) -> int:
+        """As `start`, but it waits to be released. Until `adopt`, it is not the job."""
+        return self._spawn(self.words, descriptors)
+
+    def adopt(self, pid: int) -> None:
+        self.pid, self.status = pid, None
+        self.signals.start(pid)
 
     def reap(self) -> dict[int, int]:
         """The wait status of each child that has ended, orphans that fell to us included."""
@@ -100,24 +112,27 @@ class Command:
             self._has_ended(*os.waitpid(-1, os.WUNTRACED))
 
     def _has_ended(self, pid: int, status: int) -> bool:
-        if pid == self._pid and os.WIFSTOPPED(status):
+        if pid == self.pid and os.WIFSTOPPED(status):
             self.signals.stop_like(pid, os.WSTOPSIG(status))
-        elif pid == self._pid:
+        elif pid == self.pid:
             self.status = status
         return not os.WIFSTOPPED(status)
 
-    def _spawn(self, words: Sequence[str]) -> int:
+    def _spawn(self, words: Sequence[str], held_by: Sequence[int] = ()) -> int:
         def become_the_job() -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, self.signals.job_mask)
             resource.setrlimit(resource.RLIMIT_NOFILE, _GIVEN_DESCRIPTOR_LIMITS)
+            for number in held_by:
+                os.set_inheritable(number, True)
 
-        job = subprocess.Popen(
-            words, env=self._environment(), close_fds=False, preexec_fn=become_the_job
-        )
+        environment = self.environment()
+        if held_by:
+            environment[layout.HOLD_VARIABLE] = " ".join(map(str, held_by))
+        job = subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=become_the_job)
         job.returncode = 0  # We reap it, with every other child. Popen must not try.
         return job.pid
 
-    def _environment(self) -> dict[str, str]:
+    def environment(self) -> dict[str, str]:
         environment, healing = dict(os.environ), self._healing
         given = procfs.read("/proc/self/environ")
         if given and "\0LC_CTYPE=" not in f"\0{given}":
@@ -125,8 +140,7 @@ class Command:
         if self.address is not None:
             addresses = self.address, os.getenv(layout.ADDRESS_VARIABLE)
             environment[layout.ADDRESS_VARIABLE] = " ".join(filter(None, addresses))
-        if self._watches_saves:
-            environment[layout.RESTARTS_VARIABLE] = "1"
+        environment.update(self._variables)
         if healing is not None:
             environment[layout.HEAL_VARIABLE] = _heal_variable(healing)
         if self.address or healing:

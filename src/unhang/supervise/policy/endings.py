@@ -10,7 +10,7 @@ from unhang.diagnose.engine import diagnose
 from unhang.diagnose.privacy import without_sample_contents
 from unhang.diagnose.progress import UNREACHED
 from unhang.evidence.facts import Evidence, Exit, Stall
-from unhang.supervise.policy import failures, restart
+from unhang.supervise.policy import failures, losses, restart
 from unhang.supervise.policy.state import (
     EndOrphans,
     Kill,
@@ -46,6 +46,10 @@ def conclude(t: Transition) -> None:
 
 
 def kill(t: Transition, reason: str) -> None:
+    """The attempt is recorded after the rescue, which is its newest checkpoint."""
+    t.update(kill_reason=reason)
+    if losses.awaits_rescue(t):
+        return
     _record(t)
     if not t.seen.agent_would_restart or _no_restart_reason(t):
         _kill_all(t, reason)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Literal
 
 from unhang.diagnose.verdict import Verdict
 from unhang.evidence.facts import Evidence, Exit, Host, Key, Progress
@@ -31,6 +32,7 @@ class Options:
     restarts: int = 0
     runs_python: bool = True  # Going by the command's name. Then a missing probe is worth a word.
     timing: Timing = TIMING
+    standby: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,15 @@ class Leader:
 
 
 @dataclass(frozen=True)
+class Loss:
+    """A rank has died under torchrun, which will now end the others."""
+
+    has_survivors: bool = False
+    are_others_done: bool = True  # None of them would do anything with more time, but a rescue.
+    is_agent_the_command: bool = True
+
+
+@dataclass(frozen=True)
 class Observation:
     time: float = 0.0  # Unix time, which the job's own records use.
     moved: bool = False  # A counter has, on any node.
@@ -74,6 +85,8 @@ class Observation:
     is_reached: bool = True  # By any probe.
     agent_would_restart: bool = False
     agent_has_restarted: bool = False
+    loss: Loss | None = None
+    rescue: Literal["ready", "saving"] | None = None  # Of the Checkpointers on this node.
     was_not_launched: bool = False  # A signal came before the restart, or the command is gone.
     # In a job on several nodes:
     own_ranks: tuple[int, ...] | None = None
@@ -104,6 +117,9 @@ class State:
     stalls: Stalls = Stalls()
     asked_at: float | None = None  # For a snapshot that has not come yet.
     votes: int = 0  # Snapshots in a row that have called for a kill.
+    kill_reason: str | None = None  # The kill is decided, and waits for a rescue.
+    rescue_asked_at: float | None = None
+    lost_at: float | None = None
     announced: object = None
     limits: tuple[str, ...] = ()
     notes: frozenset[str] = frozenset()  # What has been said, and is not to be said again.
@@ -156,6 +172,11 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Rescue:
+    """Have the ranks save their last completed step, and take no other."""
+
+
+@dataclass(frozen=True)
 class Kill:
     """Every process of the job."""
 
@@ -191,5 +212,15 @@ class Requeue:
 
 
 Action = (
-    Snapshot | Publish | Show | Note | Kill | KillRanks | Leave | EndOrphans | Restart | Requeue
+    Snapshot
+    | Publish
+    | Show
+    | Note
+    | Rescue
+    | Kill
+    | KillRanks
+    | Leave
+    | EndOrphans
+    | Restart
+    | Requeue
 )

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from unhang.evidence.facts import Evidence
-from unhang.supervise.policy import endings, failures, stalls
+from unhang.supervise.policy import endings, failures, losses, stalls
 from unhang.supervise.policy.state import ADVANCING, Action, Observation, Phase, Requeue, State
 from unhang.supervise.policy.transition import Transition
 
@@ -22,6 +22,8 @@ def step(state: State, observation: Observation, now: float) -> tuple[State, tup
         endings.finish(t)
     elif state.phase is Phase.STOPPING:
         endings.wait_for_agent(t)
+    elif state.kill_reason and state.phase is not Phase.OVER:
+        endings.kill(t, state.kill_reason)
     elif state.phase is not Phase.OVER:
         _keep_time(t)
         if observation.exit or observation.agent_has_restarted:
@@ -75,7 +77,7 @@ def _watch(t: Transition) -> str | None:
     if _is_over_elsewhere(t):
         endings.adopt(t)
         return "as it has ended on another node"
-    return None
+    return "which had lost a rank" if losses.check(t) else None
 
 
 def _follow(t: Transition) -> None:

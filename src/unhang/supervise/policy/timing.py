@@ -22,6 +22,10 @@ class Timing:
     survived_s: float = 60  # A job that takes steps this long after a signal has not ended of it.
 
     kill_grace_s: float = 5  # From SIGTERM to SIGKILL.
+    sigterm_s: float = 0.5  # From a rank's death until torchrun has ended those that let it.
+    rescue_answer_s: float = 1  # For a rank to say that it has begun.
+    rescue_s: float = 300
+    imports_over_s: float = 3  # A job with no steps is taken to have all its imports after this.
     agent_s: float = 60  # For torchrun to start new ranks.
     start_up_s: float = 600  # A job that has run longer may have worked with no step that we see.
     output_s: float = 10  # At the end, for a slow run folder or stderr.

@@ -1,0 +1,1 @@
+"""`--standby` in the job: learns what a process imports, and holds its successor until needed."""
