@@ -6,6 +6,7 @@ import functools
 import itertools
 import tempfile
 import traceback
+from pathlib import Path
 
 import hypothesis
 import torch
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
 import unhang
+from unhang.checkpoint import directory
 
 EPOCHS, BATCHES = 2, 3
 OPTIMIZERS = {
@@ -227,3 +229,17 @@ def check_on_all_ranks(count, is_seeded):
         together(None)
     while dist.get_rank() > 0 and together(None):
         pass
+
+
+def check_rescue(training, folder):
+    """Nothing is saved but by the rescue that follows each stop."""
+    expected = Job(training, seed=0).run(Counter())
+    for seed, stop_at in enumerate([*training.stops, None]):
+        job = Job(training, seed)
+        checkpointer = unhang.Checkpointer(folder, every=99, rescue=True, **job.things())
+        with contextlib.suppress(Stop):
+            found = job.run(checkpointer, stop_at)
+        last_update = stop_at and stop_at - stop_at % training.accumulates
+        if last_update:
+            assert directory.names_in(Path(folder))[0].step == last_update
+    assert found == expected, (found, expected)

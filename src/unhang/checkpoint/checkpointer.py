@@ -18,7 +18,7 @@ from unhang.checkpoint.preemption import PreemptionHandler
 from unhang.checkpoint.ranks import Ranks
 from unhang.checkpoint.rescue import leftovers
 from unhang.checkpoint.rescue.rescuer import Rescue
-from unhang.checkpoint.rescue.triggers import is_left_by_an_error
+from unhang.checkpoint.rescue.triggers import Loop
 from unhang.checkpoint.state import Snapshot, State, put_random
 from unhang.checkpoint.writing import Writer
 from unhang.loader import reporting
@@ -91,6 +91,7 @@ class Checkpointer:
         """
         if not self._has_loaded:
             self.load()
+        loop = Loop() if self._rescue is not None else None
         try:
             while self._epoch.number < count:
                 self._epoch.begin()
@@ -101,7 +102,7 @@ class Checkpointer:
                 self._steps_at_top = self.steps
             self.wait()
         except GeneratorExit:
-            if self._rescue is not None and is_left_by_an_error(sys._getframe().f_back):
+            if self._rescue and loop and loop.is_left_by_an_error():
                 self._rescue.before_leaving()
             raise
         except Exception:

@@ -39,6 +39,7 @@ class State:
         for name, thing in self.things.items():
             _try_to_encode(name, thing)
         self._given = things
+        self._containers = {n: it for n, it in self.things.items() if containers.kind_of(it)}
         self._finite = FiniteCheck(self.held())
         self.note_set_up()
 
@@ -85,7 +86,8 @@ class State:
         }
 
     def ids(self) -> dict[str, int]:
-        return {path: id(value) for path, value in self.held().items()}
+        """Only what is in a container can be replaced."""
+        return {path: id(unwrapped(value)) for path, value in containers.walk(self._containers)}
 
     def replaced(self, ids: dict[str, int]) -> list[str]:
         """The paths that now lead to another object than they did."""

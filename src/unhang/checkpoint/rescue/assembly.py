@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from unhang.checkpoint import directory, leaves, lock, tensors, writing
-from unhang.checkpoint.decoding import Decoder
 from unhang.checkpoint.encoding import OUTLINE, Encoder
 from unhang.checkpoint.replicas import own_key
-from unhang.checkpoint.rescue import joining, recording
+from unhang.checkpoint.rescue import joining, positions, recording
 from unhang.checkpoint.rescue.joining import SAMPLE, Dropped, Part, Records
+from unhang.checkpoint.rescue.recording import Content
 from unhang.checkpoint.rescue.weights import Weights
 from unhang.compat.checkpointing import save_alone
-from unhang.loader.resume import resuming
 from unhang.loader.resume.generators import plain_states
 
 
@@ -61,46 +61,56 @@ def _check_sample(sample: Part, weights: Weights) -> None:
 
 
 def _outline(parts: dict[str, Part], weights: Weights) -> tuple[dict[str, Any], dict[str, Any]]:
-    encoder, states = Encoder(), {}
-    for name in parts.keys() - {SAMPLE}:
-        encoder.tensors.update((key, _tensor(*form)) for key, *form in parts[name].tensors)
-    for name in sorted(name for name in parts if not name.startswith("#")):
-        nodes, gaps = pickle.loads(parts[name].data)
-        states.update(nodes)
-        for gap in gaps:
-            filling = _filling(gap, parts, weights, encoder)
-            gap.clear()
-            gap.update(filling)
-    generators, cuda = pickle.loads(parts[recording.RANDOM].data)
+    own = _Own(parts, weights)
+    things = sorted(name for name in parts if not name.startswith("#"))
     outline = {
-        "states": states,
-        "epoch": encoder.encode(pickle.loads(parts[recording.EPOCH].data), "#epoch"),
+        "states": {path: node for name in things for path, node in own.nodes(name).items()},
+        "epoch": own.encoded(pickle.loads(parts[recording.EPOCH].data), "#epoch"),
         "gradients": {},
         **weights.parameters,
         "broadcasts": pickle.loads(parts[recording.BROADCASTS].data),
-        "random": plain_states(generators),
+        "random": plain_states(own.generators),
     }
-    return outline | ({"cuda": tensors.from_bytes(cuda)} if cuda else {}), encoder.tensors
+    return outline | ({"cuda": tensors.from_bytes(own.cuda)} if own.cuda else {}), own.tensors
 
 
-def _filling(
-    gap: dict[str, Any], parts: dict[str, Part], weights: Weights, encoder: Encoder
-) -> dict[str, Any]:
-    path = gap["path"]
-    if "scaler" in gap:
-        decoder = Decoder(encoder.tensors, lambda *_: None)
-        nodes = {
-            n: it | {"device": "cpu"} if type(it) is dict else it for n, it in gap["scaler"].items()
-        }
-        state = {name: decoder.decode(node, None, path) for name, node in nodes.items()}
-        return {name: it.item() if torch.is_tensor(it) else it for name, it in state.items()}
-    if position := parts.get(recording.POSITION + path):
-        return dict(encoder.encode(resuming.state_from(*pickle.loads(position.data)), path))
-    node: dict[str, Any] = weights.nodes[path]
-    if settings := parts.get(recording.SETTINGS + path):
-        pairs = zip(pickle.loads(settings.data)[0], node["param_groups"], strict=True)
-        return node | {"param_groups": [own | members for own, members in pairs]}
-    return node
+class _Own:
+    """One rank's parts, as they stand in an outline."""
+
+    def __init__(self, parts: dict[str, Part], weights: Weights) -> None:
+        self._parts, self._weights = parts, weights
+        self.generators, self.cuda = pickle.loads(parts[recording.RANDOM].data)
+        recorded = (each for name, part in parts.items() if name != SAMPLE for each in part.tensors)
+        self.tensors = {key: _tensor(*form) for key, *form in recorded}
+
+    def encoded(self, value: Any, path: str, replaced: Container[str] = ()) -> Any:
+        encoder = Encoder(replaced)
+        encoder.tensors = self.tensors
+        return encoder.encode(value, path)
+
+    def nodes(self, name: str) -> dict[str, Any]:
+        values, gaps, replaced = Content(*pickle.loads(self._parts[name].data))
+        if gaps is None:
+            return {path: self.encoded(value, path, replaced) for path, value in values.items()}
+        for gap in gaps:
+            filling = self._filling(gap["path"], gap.get("scaler"))
+            gap.clear()
+            gap.update(filling)
+        return values
+
+    def _filling(self, path: str, scaler: dict[str, Any] | None) -> dict[str, Any]:
+        if scaler is not None:
+            numbers = {n: self.tensors[it["key"]] for n, it in scaler.items() if type(it) is dict}
+            return scaler | {name: tensor.item() for name, tensor in numbers.items()}
+        names = positions.names(recording.POSITION + path)
+        if pickles := [self._parts[n].data for n in itertools.takewhile(self._parts.get, names)]:
+            return dict(self.encoded(positions.state_from(pickles, self.generators), path))
+        node: dict[str, Any] = self._weights.nodes[path]
+        if recording.SETTINGS + path in self._parts:
+            (settings,) = self.nodes(recording.SETTINGS + path).values()
+            pairs = zip(settings, node["param_groups"], strict=True)
+            return node | {"param_groups": [own | members for own, members in pairs]}
+        return node
 
 
 def _tensor(dtype: Any, shape: Any, values: Any) -> Any:

@@ -79,7 +79,7 @@ class Rescue:
         def begin() -> str:
             try:
                 self._remove_old_rings()
-                steps.begin(f"{prefix}{ranks.rank}")
+                steps.begin(f"{prefix}{ranks.rank}", has_replicas=ranks.count > 1)
                 mark = steps.mark(steps.recorder.take())
                 found.update(weights.replicated(self._state, steps.recorder, mark)[1])
             except Exception as error:

@@ -42,15 +42,18 @@ class Steps:
         self.marks: deque[Mark] = deque(maxlen=ring.UPDATES)
         self.backwards = self._number = self._steps = 0
         self._optimizers, self._stepped = optimizers, set[int]()
+        self._has_replicas = False
         self._early: dict[str, bytes] = {}
         self._history: dict[str, int] = {}
         self._late: frozenset[str] = frozenset()
         self._gradients: dict[int, tuple[int, int]] | None = {}  # None: they are cleared unseen.
         self._hooked: dict[int, tuple[Any, Any]] = {}
+        self._hooked_form: object = None
         self._handles = [it.register_step_pre_hook(_hook(self._before_update)) for it in optimizers]
 
-    def begin(self, name: str) -> None:
+    def begin(self, name: str, has_replicas: bool) -> None:
         """At the first step. Raises Dropped or OSError."""
+        self._has_replicas = has_replicas
         if not self._optimizers:
             raise Dropped("the Checkpointer holds no optimizer")
         self.device = recording.device_of(
@@ -67,17 +70,20 @@ class Steps:
         stepped, self._stepped, self._steps = self._stepped, set(), steps
         if self.ring is None or not stepped:
             return
-        resting = (it for it in self._optimizers if id(it) not in stepped)
-        if any(p.grad is not None for it in resting for p in parameters.of_optimizer(it)):
+        resting = [it for it in self._optimizers if id(it) not in stepped]
+        if resting and any(
+            p.grad is not None for it in resting for p in parameters.of_optimizer(it)
+        ):
             return
         self._guarded(self._record_the_end)
 
     def _record_the_end(self) -> None:
         taken, is_ahead = self.recorder.take(), self.device.type == "cuda"
         early, self._early = self._early, {}
-        self._late |= {name for name, data in early.items() if taken.data.get(name) != data}
-        for name, data in taken.data.items():
-            if not name.startswith(recording.POSITION):  # No two ranks' are alike.
+        for name, data in taken.data.items() if self._has_replicas else ():
+            if name not in self._late and early.get(name, data) != data:
+                self._late |= {name}
+            if name in self._late:  # Only then may another rank's have to stand in for it.
                 self._history[name] = zlib.crc32(data, self._history.get(name, 0))
         self._write(taken, is_final=True)
         self.marks.append(
@@ -86,7 +92,11 @@ class Steps:
         while len(self.marks) > 1 and self.marks[1].end.has_come():
             self.marks.popleft()
         self._number, self.backwards = self._number + 1, 0
-        self._hook_gradients()
+        if self._hooked_form is not self.recorder.form:
+            self._hook_gradients()
+        for optimizer, (first, _) in self._hooked.items():
+            if self._gradients is not None and first.grad is not None:
+                self._gradients[optimizer] = _state_of(first.grad)
 
     def mark(self, taken: Taken, on_host: Any = None) -> Mark:
         return Mark(
@@ -94,7 +104,7 @@ class Steps:
             self._steps,
             reporting.steps(),
             Moment(self.device),
-            self.recorder.form(),
+            self.recorder.form,
             self.recorder.versions(taken.large),
             taken.large,
             {key for part, own in taken.small.items() if part != SAMPLE for key in own},
@@ -110,7 +120,7 @@ class Steps:
             "backwards": self.backwards,
             "history": self._history,
             "late": self._late,
-            "common": frozenset(taken.common),
+            "common": self.recorder.common,
         }
         self.ring.write(fields, taken.data, taken.small)
 
@@ -125,8 +135,7 @@ class Steps:
                     handle.remove()
                 hook = _hook(self._in_backward, id(optimizer))
                 self._hooked[id(optimizer)] = first, first.register_hook(hook)
-            if self._gradients is not None and first is not None and first.grad is not None:
-                self._gradients[id(optimizer)] = _state_of(first.grad)
+        self._hooked_form = self.recorder.form
 
     def _in_backward(self, optimizer: int) -> None:
         self._guarded(lambda: self._record_early(optimizer))
@@ -135,8 +144,9 @@ class Steps:
         self.backwards += 1
         self._check_is_cleared(self._hooked[optimizer][0].grad, optimizer)
         ddps = self.recorder.ddps.values()
-        if not ddps or any(ddp.require_backward_grad_sync for ddp in ddps):
-            taken = self.recorder.take()
+        is_last = not ddps or any(ddp.require_backward_grad_sync for ddp in ddps)
+        if is_last and self._has_replicas:
+            taken = self.recorder.take(looks_again=False)
             self._early = taken.data
             self._write(taken, is_final=False)
 
@@ -202,7 +212,7 @@ class Steps:
         is_changed = is_latest and self.recorder.versions(mark.large) != mark.versions
         if not mark.is_current():
             raise Dropped("the weights are in the middle of an update")
-        if is_changed or mark.is_changed or mark.form != self.recorder.form():
+        if is_changed or mark.is_changed or mark.form != self.recorder.present_form():
             raise Dropped("the weights have changed since that step")
 
     def close(self, removes: bool) -> None:

@@ -6,11 +6,13 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dis
+import inspect
 import multiprocessing.util
 import os
 import signal
 import sys
 import threading
+import traceback
 import weakref
 from types import FrameType
 from typing import Protocol
@@ -29,12 +31,27 @@ class Rescuer(Protocol):
     def before_leaving(self) -> None: ...
 
 
-def is_left_by_an_error(frame: FrameType | None) -> bool:
-    """A generator is not told why its loop has ended. The instruction that dropped it shows."""
-    if frame is None:
+class Loop:
+    """The `for` statement that runs the calling generator, if one does."""
+
+    def __init__(self) -> None:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        frame = next(it for it in frames if not it.f_code.co_flags & inspect.CO_GENERATOR)
+        at = _instruction(frame)
+        self._frame = id(frame), frame.f_code
+        self._body = range(at.offset, at.argval if at.opname == "FOR_ITER" else 0)
+
+    def is_left_by_an_error(self) -> bool:
+        """A generator is not told why it is closed. The instruction that has dropped it shows."""
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if (id(frame), frame.f_code) == self._frame:
+                at = _instruction(frame)
+                return at.offset in self._body and not at.opname.startswith(_LEAVING_A_LOOP)
         return False
-    done = [it for it in dis.get_instructions(frame.f_code) if it.offset <= frame.f_lasti]
-    return not done[-1].opname.startswith(_LEAVING_A_LOOP)
+
+
+def _instruction(frame: FrameType) -> dis.Instruction:
+    return [it for it in dis.get_instructions(frame.f_code) if it.offset <= frame.f_lasti][-1]
 
 
 _listening: weakref.WeakSet[Triggers] = weakref.WeakSet()

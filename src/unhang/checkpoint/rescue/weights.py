@@ -12,11 +12,9 @@ import torch
 from unhang.checkpoint import objects, parameters
 from unhang.checkpoint.encoding import Encoder
 from unhang.checkpoint.rescue.joining import Dropped
-from unhang.checkpoint.rescue.recording import Recorder
+from unhang.checkpoint.rescue.recording import SHARDED, Recorder
 from unhang.checkpoint.state import State
 from unhang.compat.checkpointing import local_optimizer
-
-_SHARDED = "the state is sharded, so no rank has a replica of another's"
 
 
 class Moment:
@@ -109,7 +107,7 @@ def _check_module(path: str, module: Any, mark: Mark) -> None:
 
 def _optimizer_state(path: str, optimizer: Any, mark: Mark) -> dict[str, Any]:
     if local_optimizer(optimizer) is not None:
-        raise Dropped(_SHARDED)
+        raise Dropped(SHARDED)
     state = dict(objects.state_of(optimizer))
     if not state.keys() >= {"state", "param_groups"}:
         raise Dropped(f"{path} does not give its state as torch's optimizers do")

@@ -16,7 +16,7 @@ from .. import history, reporting
 from . import replay, shards, stateful, unsaved
 from .generators import Generators
 from .keys import plain
-from .position import Position
+from .position import Position, with_changes
 
 _FULL_SEARCHES = 2  # The second pass's finds the generators that were made on first use.
 _DRAWING_ONLY_AT_FIRST = (
@@ -238,7 +238,7 @@ class SamplerCursor:
             states = stateful.states_of(self._samplers)
         is_past_it = self._replay is None and position.snapshot is not None  # A stateful stream.
         again = [] if is_past_it else self.unfinished or []
-        return dataclasses.replace(
+        return with_changes(
             position,
             handed=position.handed - len(again),
             is_in_batch=self.unfinished is not None,

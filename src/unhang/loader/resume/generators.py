@@ -15,7 +15,7 @@ from .search import reachable
 
 States = dict[str, Any]  # By the path to each generator. Packed, or in plain values.
 
-_GLOBAL = frozenset({"random", "torch", "numpy"})
+GLOBAL = frozenset({"random", "torch", "numpy"})
 
 
 def plain_states(states: States) -> States:
@@ -64,6 +64,9 @@ class Generators:
     def packed(self) -> States:
         return {path: read() for path, read in self._readers.items()}
 
+    def not_global(self) -> States:
+        return {path: self._readers[path]() for path in self._readers.keys() - GLOBAL}
+
     def read(self) -> States:
         """In plain values."""
         return plain_states(self.packed())
@@ -88,7 +91,7 @@ class Generators:
         """
         start = self.packed()
         self.restore(saved)
-        held = {path for path, state in self.packed().items() if state != start[path]} - _GLOBAL
+        held = {path for path, state in self.packed().items() if state != start[path]} - GLOBAL
         if held:
             load()
             self.search(self.paths)

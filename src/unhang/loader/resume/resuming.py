@@ -15,7 +15,7 @@ from ..fetching import source_of
 from . import cursor, keys, stateful, unsaved
 from .fitting import description_of, fitted
 from .generators import Generators, plain_states
-from .position import Lookahead, Position, Progress
+from .position import Lookahead, Position, Progress, with_changes
 
 FORMAT = 1
 _SNAPSHOTS = ("snapshot", "origin", "snapshot_at_start")
@@ -24,7 +24,8 @@ _STATES = ("now", "at_start", "at_first_draw")
 
 
 def state_of(loader: Any, position: Position | None = None) -> dict[str, Any]:
-    return state_from(description_of(loader), position_of(loader, position))
+    position = position_of(loader, position)
+    return state_from(description_of(loader), with_changes(position, **doubts(loader, position)))
 
 
 def state_from(description: dict[str, Any], position: Position) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def state_from(description: dict[str, Any], position: Position) -> dict[str, Any
 
 
 def position_of(loader: Any, position: Position | None = None) -> Position:
-    """All that a state holds, but still packed, which is much quicker."""
+    """Still packed, and without its `doubts`, which is much quicker."""
     known = history.of(loader)
     position = (
         position
@@ -49,12 +50,20 @@ def position_of(loader: Any, position: Position | None = None) -> Position:
             snapshot=None if loader.num_workers else stateful.snapshot(None, loader.dataset),
             workers=position.workers if loader.persistent_workers else [],
         )
-    news: dict[str, Any] = {"skipped": list(known.skipped), "avoid": sorted(known.avoid)}
-    if not known.loaded:
-        at_fork = known.values_at_fork
-        news["unsaved"], news["has_other_loop"] = _unsaved(loader, position), known.has_other_loop
-        news["set_before_fork"] = None if at_fork is None else _set_for_workers(loader, at_fork)
-    return dataclasses.replace(position, **news)
+    return with_changes(position, skipped=list(known.skipped), avoid=sorted(known.avoid))
+
+
+def doubts(loader: Any, position: Position) -> dict[str, Any]:
+    """The fields from which a resume can tell that it may not be exact."""
+    known = history.of(loader)
+    if known.loaded:
+        return {}
+    at_fork = known.values_at_fork
+    return {
+        "unsaved": _unsaved(loader, position),
+        "has_other_loop": known.has_other_loop,
+        "set_before_fork": None if at_fork is None else _set_for_workers(loader, at_fork),
+    }
 
 
 def _unsaved(loader: Any, position: Position) -> unsaved.Unsaved:
