@@ -78,7 +78,10 @@ def test_a_record_that_is_gone_with_its_node_drops_the_rescue(job):
     assert resumed == 5 and said.count("the record of rank 1 is gone with its node") == 1
 
 
-@hypothesis.settings(max_examples=max(30, hypothesis.settings().max_examples // 20))
+@hypothesis.settings(  # Shrinking would take minutes.
+    max_examples=max(30, hypothesis.settings().max_examples // 20),
+    phases=[hypothesis.Phase.generate],
+)
 @hypothesis.given(trainings.trainings(["own"]))
 def test_a_rescued_training_ends_as_an_undisturbed_one(training):
     with tempfile.TemporaryDirectory() as folder:

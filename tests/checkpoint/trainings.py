@@ -240,6 +240,7 @@ def check_rescue(training, folder):
         with contextlib.suppress(Stop):
             found = job.run(checkpointer, stop_at)
         last_update = stop_at and stop_at - stop_at % training.accumulates
-        if last_update:
+        # A parameter group that was added after the last update drops the rescue.
+        if last_update and not (training.unfreezes and last_update <= BATCHES < stop_at):
             assert directory.names_in(Path(folder))[0].step == last_update
     assert found == expected, (found, expected)

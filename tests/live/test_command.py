@@ -53,3 +53,10 @@ def test_bash_completes_an_option():
         COMP_WORDS=(unhang run --kill); COMP_CWORD=2; _shtab_unhang; echo "${COMPREPLY[@]}" """
     done = subprocess.run(["bash", "-c", script, "-", *UNHANG], capture_output=True, text=True)
     assert done.stdout == "--kill-after\n"
+
+
+@pytest.mark.slow
+def test_the_demo_job_that_is_killed_goes_on_from_the_same_step(job):
+    done = job.run_bare(*UNHANG, "demo", "killed")
+    assert done.returncode == 0 and "rescued step 67" in done.stderr
+    assert "the standby is ready" in done.stderr and "step 67  " in done.stdout

@@ -1,8 +1,12 @@
 """Real CUDA and NCCL."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from harness import torchrun
+from nccl import devices
 
 pytestmark = [
     pytest.mark.gpu,
@@ -57,3 +61,24 @@ def test_different_sizes_on_nccl_are_a_mismatch(job):
     )
     job.write(NCCL + source).run("--kill-after", "60", launcher=torchrun(2))
     job.expect("collective.mismatch", [0, 1])
+
+
+@pytest.mark.parametrize("fault", ["1, 8, 'forward'", "0, 9, 'update'", "1, 7, 'bottom'"])
+def test_a_rescue_of_two_ranks_on_one_gpu_is_exact(job, fault):
+    source = f"""
+        sys.path.append({str(Path(__file__).parents[1])!r})
+        from checkpoint.rescues import Training, check
+        check(Training(device="cuda"), {fault})
+    """
+    job.env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # So that the ranks can be forked.
+    done = job.write(source).run_bare(sys.executable, job.script)
+    assert done.returncode == 0 and "rescued step" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("name", devices.RESCUES)
+def test_a_rescue_goes_by_the_device_and_not_by_the_host(job, name):
+    devices.check_rescue(job, name)
+
+
+def test_the_standby_leaves_cuda_alone(job):
+    devices.check_standby(job)

@@ -23,10 +23,11 @@ def fail_once():
 STATE = """
 def state():
     import threading
-    status = [line for line in open("/proc/self/status") if line.startswith(("Sig", "Umask"))]
+    # The signals from 32 on are the C library's own.
+    masks = [line[7:] for line in open("/proc/self/status") if line[:4] in ("SigB", "SigI", "SigC")]
     return dict(
         variables=dict(os.environ), arguments=sys.argv, path=sys.path, folder=os.getcwd(),
-        signals=status[3:], command=open("/proc/self/cmdline").read(), threads=threading.active_count(),
+        signals=[int(mask, 16) % 2**31 for mask in masks], command=open("/proc/self/cmdline").read(), threads=threading.active_count(),
         files=[n for n in sorted(os.listdir("/proc/self/fd")) if int(n) < 100],
         has_session=os.getsid(0) == os.getpid(), score=open("/proc/self/oom_score_adj").read(),
     )
@@ -111,12 +112,12 @@ def test_a_launchers_children_are_its_own_with_their_files_and_variables(job):
         ),
         ("import own", "", "it imports the job's own own"),
         ("import sys; sys.argv[1]", "sys.argv.append('x')", "it raised IndexError"),
-        ("import queue", "import queue", "a module queue of its own"),
+        ("import colorsys", "import colorsys", "a module colorsys of its own"),
     ],
 )
 def test_an_import_whose_time_matters_is_left_to_the_script(job, source, before, reason):
     library(job, source)
-    for name in "own", "queue":
+    for name in "own", "colorsys":
         (job.folder / f"{name}.py").touch()
     found = restarted(start(job, f"{before}\nimport library\nlog(); fail_once()"))
     assert [it["is_warm"] for it in found] == [False, False] and job.code == 0
@@ -192,7 +193,7 @@ dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 optimizer = torch.optim.Adam(model.parameters())
 checkpointer = unhang.Checkpointer("saved", every=99, rescue=True, model=model, optimizer=optimizer)
-log(step=checkpointer.load(), seed=torch.initial_seed())
+log(seed=torch.initial_seed(), step=checkpointer.load())
 for step in range(checkpointer.steps, 9):
     if (step, dist.get_rank()) == (7, 1) and not os.path.exists("go"):
         while not os.path.exists("go"): torch.optim.SGD([torch.ones(1)]).step(); time.sleep(0.1)
@@ -212,8 +213,8 @@ def check_is_warm_and_rescued(found):
 @pytest.mark.parametrize(
     ("standalone", "fault"),
     [
-        (False, "time.sleep(999)"),
-        pytest.param(False, KILL, marks=pytest.mark.slow),
+        (False, KILL),
+        pytest.param(False, "time.sleep(999)", marks=pytest.mark.slow),
         pytest.param(True, KILL, marks=pytest.mark.slow),
         pytest.param(True, "os.kill(os.getpid(), signal.SIGSTOP)", marks=pytest.mark.slow),
     ],

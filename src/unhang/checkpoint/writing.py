@@ -15,6 +15,7 @@ from unhang.checkpoint import directory, lock
 from unhang.checkpoint.directory import Manifest, Name
 from unhang.checkpoint.ranks import Ranks
 from unhang.checkpoint.replicas import Share
+from unhang.compat import checkpointing
 
 _FULL_BELOW_BYTES = 1 << 20
 
@@ -147,11 +148,24 @@ def _write_files(draft: Path, tensors: dict[str, Any], ranks: Ranks) -> director
         writer, planner = writer_and_planner(draft)
         dcp.save(tensors, storage_writer=writer, planner=planner, process_group=ranks.group)
     except dcp.CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
-        if not isinstance(cause, Exception):  # Ctrl-C, or an exit from a signal's handler.
-            raise cause from None
+        cause = _cause_of(error)
         raise ranks.first(lambda: _as_os_error(cause, draft.parent)) from cause
     return {name: value for part in ranks.each(own_sums) for name, value in part.items()}
+
+
+def write_alone(draft: Path, tensors: dict[str, Any]) -> None:
+    """Without the other ranks."""
+    try:
+        checkpointing.save_alone(tensors, *writer_and_planner(draft))
+    except dcp.CheckpointException as error:
+        raise _as_os_error(_cause_of(error), draft.parent) from error
+
+
+def _cause_of(error: Any) -> Exception:
+    cause = next(iter(error.failures.values()))[0]
+    if not isinstance(cause, Exception):  # Ctrl-C, or an exit from a signal's handler.
+        raise cause from None
+    return cause
 
 
 def _as_os_error(cause: BaseException, folder: Path) -> OSError:

@@ -16,6 +16,7 @@ _FAULTS = {
     "worker-crash": "a decoder on rank 1 reads a null pointer",
     "uneven-data": "rank 1 has fewer batches than rank 0",
     "exception": "rank 1 raises a KeyError",
+    "killed": "rank 1 is killed, and the job goes on from the same step",
 }
 
 
@@ -37,6 +38,7 @@ def _demo(options: argparse.Namespace) -> int:
         raise UsageError("the demo needs torch in this environment: `pip install torch`")
     need_linux("watching a live job")
     import socket
+    import tempfile
 
     from unhang.supervise.output.console import Console
     from unhang.supervise.supervisor import Settings
@@ -44,11 +46,18 @@ def _demo(options: argparse.Namespace) -> int:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    script = Path(__file__).parent.parent / "demo" / "train.py"
+    scripts = Path(__file__).parent.parent / "demo"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command = [*torchrun, "--master-addr=127.0.0.1", f"--master-port={port}", str(script)]
+    command = [*torchrun, "--master-addr=127.0.0.1", f"--master-port={port}"]
     print(f"Training on two ranks. Soon {_FAULTS[options.fault]}.", flush=True)
     console = Console()
-    outcome = run.supervised(Settings([*command, options.fault], kill_after=10), console)
+    if options.fault == "killed":
+        with tempfile.TemporaryDirectory() as folder:
+            command += [str(scripts / "killed.py"), folder]
+            outcome = run.supervised(Settings(command, restarts=1, standby=True), console)
+        console.close()
+        return outcome.exit_code
+    command += [str(scripts / "train.py"), options.fault]
+    outcome = run.supervised(Settings(command, kill_after=10), console)
     console.close()
     return 0 if outcome.verdict and outcome.verdict.culprits else outcome.exit_code or 1

@@ -17,7 +17,6 @@ from unhang.checkpoint.rescue import joining, positions, recording
 from unhang.checkpoint.rescue.joining import SAMPLE, Dropped, Part, Records
 from unhang.checkpoint.rescue.recording import Content
 from unhang.checkpoint.rescue.weights import Weights
-from unhang.compat.checkpointing import save_alone
 from unhang.loader.resume.generators import plain_states
 
 
@@ -36,7 +35,7 @@ def joined(weights: Weights, records: Mapping[int, Records]) -> dict[str, Any]:
 
 def write(draft: Path, weights: Weights, stored: dict[str, Any], check: Callable[[], None]) -> Path:
     """`check` raises if the weights have changed while they were written."""
-    save_alone(stored, *writing.writer_and_planner(draft))
+    writing.write_alone(draft, stored)
     manifest = directory.Manifest(
         world_size=weights.world_size,
         files=directory.sums_of([*draft.glob("__0_*"), draft / ".metadata"]),

@@ -171,9 +171,8 @@ class Rescue:
             if steps is None or steps.ring is None:
                 return False
             self._has_failed = True
-            if (
-                self._stream is not None
-            ):  # The device may still be at an update that the host ended.
+            # The device may still be at an update that the host has ended.
+            if self._stream is not None:
                 patience_s = self._patience_s()
             try:
                 with steps.at_a_completed_step(patience_s) as mark:

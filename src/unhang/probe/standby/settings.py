@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     Changes = dict[str, str | None]
 
+_WARNING = 30
 # Native libraries and Python itself read these out of our sight.
 _READ_NATIVELY = (
     *("PYTHON", "LD_", "LC_", "LANG", "PATH", "TZ", "MALLOC_", "GLIBC_", "UNHANG_"),
@@ -57,10 +58,7 @@ def read() -> dict[str, object]:
         "Python's random generator": lambda: hash(modules["random"].getstate()),
         "NumPy's random generator": _numpy_state,
         "torch's random generator": lambda: bytes(modules["torch"].get_rng_state().tolist()),
-        "the root logger": lambda: (
-            modules["logging"].root.level,
-            *modules["logging"].root.handlers,
-        ),
+        "the root logger": _root_logger,
         "the working directory": os.getcwd,
         "sys.stdout": lambda: sys.stdout,
         "sys.excepthook": lambda: sys.excepthook,
@@ -72,6 +70,12 @@ def read() -> dict[str, object]:
 
 def differing(old: Mapping[str, object], new: Mapping[str, object]) -> set[str]:
     return {name for name in old.keys() & new.keys() if old[name] != new[name]}
+
+
+def _root_logger() -> object:
+    """basicConfig acts only once, so it counts even in the import that first loads logging."""
+    root = getattr(sys.modules.get("logging"), "root", None)
+    return (_WARNING,) if root is None else (root.level, *root.handlers)
 
 
 def _numpy_state() -> object:

@@ -59,10 +59,8 @@ class Standby:
             self._learnt, self._learnt_at = learnt, now
         is_settled = has_stepped or now - self._learnt_at > TIMING.imports_over_s
         if has_stepped and not self._is_late:
-            self._is_late, self._size = (
-                True,
-                0,
-            )  # A plan that was made before lacks the last imports.
+            # A plan that was made before lacks the last imports.
+            self._is_late, self._size = True, 0
             self._end_those_left_over()
         if is_wanted and is_settled and max(len(members), 1) > self._size:
             self._size = max(len(members), 1)
@@ -99,6 +97,7 @@ class Standby:
         return is_released
 
     def stop(self) -> None:
+        self._pass_on_news()
         if self._socket is not None:
             self._socket.close()
         if pids := self.pids:
