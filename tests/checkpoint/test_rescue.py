@@ -68,7 +68,7 @@ def test_what_cannot_be_shown_whole_is_dropped(job, training, fault, reason):
 
 def test_on_several_nodes_the_next_load_joins_the_records(job):
     resumed, said = struck(job, "check(Training(nodes=True), 0, 8, 'update')")
-    assert resumed == 8 and "saved the weights of step 8" in said
+    assert resumed == 8 and "saved the weights of step 8" in said and "Rank 0 had not run" in said
     assert list(job.folder.glob("*/shm-*/*")) == []
 
 
@@ -221,3 +221,51 @@ def test_sigterm_rescues_while_the_main_thread_is_in_native_code(job):
         libc.pthread_mutex_lock(mutex); libc.pthread_mutex_lock(mutex)
     """)  # noqa: E501
     assert warm.run(job).returncode == 0
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_momentum_encoder_that_is_a_step_ahead_is_not_saved(tmp_path, in_place):
+    key = torch.nn.Linear(2, 1).requires_grad_(False)
+
+    def follow():
+        key.weight.data = key.weight.data.add_(1) if in_place else key.weight.data + 1
+
+    assert Job(tmp_path, key=key).fail(after=follow) == []
+
+
+def test_turning_off_inside_the_optimizers_step_leaves_its_other_hooks_alone(tmp_path, caplog):
+    job = Job(tmp_path, queue=(queue := torch.zeros(200, 200)))
+    job.optimizer.register_step_pre_hook(lambda *_: None)
+    for _ in range(3):
+        queue += 1
+        job.step()
+    assert caplog.text.count("changes outside the optimizer's step") == 1
+
+
+def test_an_optimizer_that_takes_no_hooks_turns_it_off(tmp_path, caplog):
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self):
+            self.param_groups, self.state = [], {}
+
+        def state_dict(self):
+            return {"state": {}, "param_groups": []}
+
+    assert Job(tmp_path, other=Wrapper()).fail() == [] and "Wrapper takes no hooks" in caplog.text
+
+
+def test_ranks_go_on_together_after_one_has_turned_it_off(job):
+    job.write("""
+        import unhang
+        def main(rank):
+            model, notes = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)), {}
+            things = dict(model=model, optimizer=torch.optim.SGD(model.parameters()), notes=notes)
+            checkpointer = unhang.Checkpointer("saved", rescue=True, **things)
+            for step in range(6):
+                model.zero_grad(); model(torch.ones(2)).sum().backward(); things["optimizer"].step()
+                notes["text"] = "x" * 2**25 * (rank == 0 and step == 1)
+                checkpointer.step()
+                if step == 3: checkpointer.close()
+        ranks(main)
+    """)
+    result = warm.run(job)
+    assert result.returncode == 0 and result.stderr.count("rescue is off") == 1, result.stderr

@@ -134,6 +134,27 @@ def test_another_value_before_the_import_starts_it_cold(job):
     assert second == {"is_warm": False, "level": "resumed"} and "gives LEVEL another" in job.err
 
 
+def test_but_a_script_that_has_acted_is_not_run_twice(job):
+    library(job, "import os; LEVEL = os.environ.get('LEVEL')")
+    _, second = restarted(start(job, """
+        os.mkdir(name := str(os.getpid())); os.environ["LEVEL"] = name
+        import library
+        log(); fail_once()
+    """))  # fmt: skip
+    assert second["is_warm"] and job.code == 0 and "loaded with the old value" in job.err
+
+
+@pytest.mark.slow
+def test_an_import_after_a_new_default_dtype_is_left_to_the_script(job):
+    library(job, "import torch; TENTH = torch.tensor(0.1)")
+    cold, warm = restarted(start(job, """
+        import torch; torch.set_default_dtype(torch.float64)
+        import library
+        log(tenth=library.TENTH.item()); fail_once()
+    """))  # fmt: skip
+    assert cold == warm and "torch's default dtype" in job.err
+
+
 def test_a_library_that_has_changed_starts_it_cold(job):
     library(job, "VERSION = 1")
     start(job, "import library\nlog(version=library.VERSION); fail_once()")
@@ -242,3 +263,16 @@ def test_nor_on_two_nodes(job):
     other.until_output("the standby is ready")
     check_is_warm_and_rescued(restarted(job))
     assert (job.code, other.wait().code) == (0, 0)
+
+
+@pytest.mark.slow
+def test_a_survivor_that_ignores_sigterm_in_order_to_save_keeps_its_time(job):
+    job.write("""
+        if os.environ["RANK"] == "1":
+            while not os.path.exists("saving"): time.sleep(0.01)
+            sys.exit(3)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        with open("saving", "w") as file:
+            for _ in range(30): print(".", end="", file=file, flush=True); time.sleep(0.1)
+    """, PRELUDE).run("--kill-after", "600", launcher=torchrun(2))  # fmt: skip
+    assert (job.folder / "saving").read_text() == "." * 30

@@ -64,7 +64,7 @@ class PreemptionHandler:
         self._received: set[int] = set()
         self._earlier: dict[int, Any] = {}
         self._is_ending = self._is_overdue = self._has_agreed = False
-        self._is_stepping = self._is_deferring = self._has_saved = False
+        self._is_stepping = self._is_deferring = self._has_saved = self._was_alone = False
         self._stepped_at, self._step_s = time.monotonic(), 0.0
         _handlers.add(self)
 
@@ -76,8 +76,19 @@ class PreemptionHandler:
     def _take_over(self) -> None:
         if not self._earlier and threading.current_thread() is threading.main_thread():
             self._earlier = {number: signal.signal(number, self._take) for number in _SIGNALS}
-            is_alone = self._earlier[signal.SIGTERM] is signal.SIG_DFL
-            reporting.send_event("sigterm", is_ours_alone=is_alone and self._ranks.count > 1)
+        self._tell_supervisor()
+
+    def _tell_supervisor(self) -> None:
+        """Whether SIGTERM would only wait for a step, which cannot come once a rank is lost."""
+        is_alone = (
+            self._ranks.count > 1
+            and self._earlier.get(signal.SIGTERM) is signal.SIG_DFL
+            and not (self._is_deferring or self._is_writing())
+            and signal.getsignal(signal.SIGTERM) == self._take
+        )
+        if is_alone != self._was_alone:
+            self._was_alone = is_alone
+            reporting.send_event("sigterm", is_ours_alone=is_alone)
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
@@ -90,10 +101,7 @@ class PreemptionHandler:
             self._is_deferring, self._has_saved = False, True
             if self._is_overdue or not (self._is_stepping or self._is_writing()):
                 self.close()
-
-    @property
-    def is_saving(self) -> bool:
-        return self._is_deferring
+            self._tell_supervisor()
 
     @property
     def step_s(self) -> float:
@@ -146,8 +154,7 @@ class PreemptionHandler:
 
     def stop_listening(self) -> None:
         earlier, self._earlier = self._earlier, {}
-        if earlier:
-            reporting.send_event("sigterm", is_ours_alone=False)
+        self._tell_supervisor()
         for number, handler in earlier.items():
             if signal.getsignal(number) == self._take:
                 with contextlib.suppress(ValueError):  # Not on the main thread.

@@ -97,3 +97,9 @@ class Runtime:
         if code not in (0, _NOT_READY):
             raise RuntimeError(f"{name} failed with error {code}")
         return code
+
+
+def has_default_device() -> bool:
+    """`torch.get_default_device` may start CUDA."""
+    contexts = sys.modules["torch"]._GLOBAL_DEVICE_CONTEXT
+    return getattr(contexts, "device_context", None) is not None

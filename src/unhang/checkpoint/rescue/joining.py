@@ -65,6 +65,12 @@ def parts_at(number: int, rank: int, own: Records, survivor: Records) -> dict[st
     return found
 
 
+def note_on_unfinished(number: int, records: Mapping[int, Records]) -> str:
+    """No survivor can show what only that rank would have done, such as an evaluation."""
+    rank = min((rank for rank, own in records.items() if (number, True) not in own), default=None)
+    return "" if rank is None else f". Rank {rank} had not run its code after that backward pass"
+
+
 def _inferred(name: str, number: int, own: Records, survivor: Records) -> Part | None:
     def part(records: Records, back: int, is_final: bool) -> Part | None:
         record = records.get((number - back, is_final))

@@ -14,7 +14,7 @@ import torch
 
 from unhang.checkpoint import directory, lock
 from unhang.checkpoint.ranks import Ranks
-from unhang.checkpoint.rescue import assembly, ring
+from unhang.checkpoint.rescue import assembly, joining, ring
 from unhang.checkpoint.rescue.joining import Dropped, Records
 from unhang.checkpoint.rescue.weights import Weights
 from unhang.loader import reporting
@@ -102,7 +102,9 @@ def _finish(path: Path, steps: int, records: dict[int, Records]) -> None:
         weights = Weights(**fields)
         stored, draft = assembly.joined(weights, records), path.with_suffix(".draft")
         draft.mkdir(exist_ok=True)
-        assembly.write(draft, weights, stored, lambda: None)
+        saved = assembly.write(draft, weights, stored, lambda: None)
+        note = joining.note_on_unfinished(weights.number, records)
+        reporting.warn(f"rescued step {steps}, as {saved}{note}")
     except Exception as error:
         reporting.warn(dropped(steps, error))
 

@@ -137,8 +137,7 @@ class Recorder:
         self._listed = list(self.parameters.values())
         self._optimizers = parameters.optimizers(self.left_out)
         self.ddps = self._state.ddps()
-        trained = [item for item in self.parameters.items() if item[1].requires_grad]
-        self._sampled = dict(trained[:1] + trained[-1:])
+        self._sampled = _first_and_last(self.parameters)
         self._samples = {name: sample_of(it) for name, it in self._sampled.items()}
         self._positions = {
             path: Positions(POSITION + path, it)
@@ -231,6 +230,14 @@ class Recorder:
         if brief != self._last_epoch[0]:
             self._last_epoch = brief, state, pickle.dumps(state)
         return self._last_epoch[2]
+
+
+def _first_and_last(named: dict[str, Any]) -> dict[str, Any]:
+    """Of each part's trained parameters, and of its frozen ones, which may be a moving average."""
+    kinds: dict[tuple[str, bool], list[str]] = {}
+    for name, parameter in named.items():
+        kinds.setdefault((name.partition(".")[0], parameter.requires_grad), []).append(name)
+    return {name: named[name] for names in kinds.values() for name in (names[0], names[-1])}
 
 
 def sample_of(weight: Any) -> Any:

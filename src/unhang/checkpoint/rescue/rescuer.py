@@ -19,7 +19,7 @@ from unhang.checkpoint import finite, parameters, replicas
 from unhang.checkpoint.epoch import Epoch
 from unhang.checkpoint.preemption import PreemptionHandler
 from unhang.checkpoint.ranks import Ranks
-from unhang.checkpoint.rescue import assembly, leftovers, ring, weights
+from unhang.checkpoint.rescue import assembly, joining, leftovers, ring, weights
 from unhang.checkpoint.rescue.joining import Dropped
 from unhang.checkpoint.rescue.recording import Recorder
 from unhang.checkpoint.rescue.steps import Steps
@@ -54,6 +54,7 @@ class Rescue:
         self._busy = threading.RLock()
         self._outcome: tuple[object, bool] = None, False  # The latest try, and whether it saved.
         self._has_failed = self._is_lost = self._is_off = False
+        self._has_begun = False  # Unlike those, it is the same on all ranks.
         self._close: Any = None
         self._pid, self._told_at = os.getpid(), 0.0
         weak = weakref.WeakMethod(self.now)
@@ -61,14 +62,17 @@ class Rescue:
 
     def _new_steps(self) -> Steps:
         optimizers = list(parameters.optimizers(self._state.held()).values())
-        return Steps(Recorder(self._state, self._epoch), optimizers, self._turn_off)
+        return Steps(Recorder(self._state, self._epoch), optimizers)
 
     def note_step(self, steps: int) -> None:
         """All ranks call it. The first call compares their weights."""
-        if self._close is None and not self._is_off:
+        if not self._has_begun:
+            self._has_begun = True
             self._begin()
-        if self._steps is not None:
-            self._steps.note_step(steps)
+        if (own := self._steps) is not None:
+            own.note_step(steps)
+            if own.error is not None:
+                self._turn_off(own.error)
 
     def _begin(self) -> None:
         self._steps = steps = self._steps or self._new_steps()
@@ -77,6 +81,8 @@ class Rescue:
         prefix = f"{ring.prefix_for(self._folder)}{self.run}-"
 
         def begin() -> str:
+            if self._is_off:
+                return f"it was turned off on rank {ranks.rank}"
             try:
                 self._remove_old_rings()
                 steps.begin(f"{prefix}{ranks.rank}", has_replicas=ranks.count > 1)
@@ -90,7 +96,8 @@ class Rescue:
         if not reason and (unequal := replicas.unequal(found, ranks)):
             reason = f"{unequal[0]} is not the same on all ranks, so no rank has a replica of it"
         if reason:
-            ranks.warn(_off(reason))
+            if not self._is_off:
+                ranks.warn(_off(reason))
             steps.close(removes=True)
             self._steps, self._is_off = None, True
             return
@@ -119,7 +126,7 @@ class Rescue:
     def _turn_off(self, error: Exception) -> None:
         reporting.warn(_off(leftovers.reason(error)))
         self._is_off = True
-        self.stop()
+        self._stop_recording()
 
     def forget(self) -> None:
         """A load has put other weights in."""
@@ -127,6 +134,11 @@ class Rescue:
             self._steps.marks.clear()
 
     def stop(self) -> None:
+        """All ranks call it. A further step begins anew."""
+        self._has_begun = False
+        self._stop_recording()
+
+    def _stop_recording(self) -> None:
         """After a failure, the next load may need this rank's records."""
         with self._busy:
             steps, close, self._steps, self._close = self._steps, self._close, None, None
@@ -183,6 +195,8 @@ class Rescue:
                         steps.shut_until = time.monotonic() + _HOLD_S
             except Exception as error:
                 self._drop(steps, mark, error)
+            if not self._is_lost:
+                reporting.send_event("rescue", state="ready")
             return self._outcome[1]
 
     def _save(self, steps: Steps, mark: Mark) -> bool:
@@ -197,7 +211,8 @@ class Rescue:
                     records = {r: ring.read(file, mark.number) for r, file in self._files.items()}
                     stored = assembly.joined(found, records)
                     path = assembly.write(draft, found, stored, lambda: self._check(steps, mark))
-                    reporting.warn(f"rescued step {mark.steps}, as {path}")
+                    note = joining.note_on_unfinished(mark.number, records)
+                    reporting.warn(f"rescued step {mark.steps}, as {path}{note}")
                 else:
                     leftovers.leave_weights(draft, found, lambda: self._check(steps, mark))
                     reporting.warn(f"saved the weights of step {mark.steps}, for the next load")

@@ -29,13 +29,13 @@ class Steps:
     """Its hooks never raise. After an error it records no more.
 
     Attributes:
+        error: A hook only keeps it, since torch is walking the hooks that `close` removes.
         shut_until: No update of the weights begins before that time.
     """
 
-    def __init__(
-        self, recorder: Recorder, optimizers: list[Any], on_off: Callable[[Exception], None]
-    ) -> None:
-        self.recorder, self._on_off = recorder, on_off
+    def __init__(self, recorder: Recorder, optimizers: list[Any]) -> None:
+        self.recorder = recorder
+        self.error: Exception | None = None
         self._gate, self.shut_until = threading.RLock(), 0.0
         self.device = torch.device("cpu")
         self.ring: ring.Ring | None = None
@@ -49,11 +49,19 @@ class Steps:
         self._gradients: dict[int, tuple[int, int]] | None = {}  # None: they are cleared unseen.
         self._hooked: dict[int, tuple[Any, Any]] = {}
         self._hooked_form: object = None
-        self._handles = [it.register_step_pre_hook(_hook(self._before_update)) for it in optimizers]
+        self._handles: list[Any] = []
+        for optimizer in optimizers:
+            try:
+                self._handles.append(optimizer.register_step_pre_hook(_hook(self._before_update)))
+            except AttributeError:
+                name = type(optimizer).__name__
+                self.error = Dropped(f"{name} takes no hooks. Give the optimizer that it wraps")
 
     def begin(self, name: str, has_replicas: bool) -> None:
         """At the first step. Raises Dropped or OSError."""
         self._has_replicas = has_replicas
+        if self.error is not None:
+            raise self.error
         if not self._optimizers:
             raise Dropped("the Checkpointer holds no optimizer")
         self.device = recording.device_of(
@@ -178,7 +186,7 @@ class Steps:
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:
-            if self.ring is None:
+            if self.ring is None or self.error is not None:
                 return
             if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 raise Dropped("the step runs in a CUDA graph")
@@ -186,7 +194,8 @@ class Steps:
         except Exception as error:
             if raised_by_signal_handler(error):
                 raise
-            self._on_off(error)
+            self.error = error.with_traceback(None)
+            self.marks.clear()
 
     @contextlib.contextmanager
     def at_a_completed_step(self, patience_s: float) -> Iterator[Mark | None]:

@@ -53,8 +53,9 @@ def saves_only_with_all_ranks(peer: Peer) -> bool:
 
 
 def has_no_use_for_grace(peer: Peer) -> bool:
-    is_caught = signal.SIGTERM in procfs.signal_set(peer.pid, "SigCgt")
-    return not is_caught or "finalizing" in peer.told or saves_only_with_all_ranks(peer)
+    masks = (procfs.signal_set(peer.pid, name) for name in ("SigCgt", "SigIgn", "SigBlk"))
+    is_held_off = any(signal.SIGTERM in mask for mask in masks)
+    return not is_held_off or "finalizing" in peer.told or saves_only_with_all_ranks(peer)
 
 
 def rescue(parts: Parts) -> Literal["ready", "saving"] | None:

@@ -11,7 +11,6 @@ from _thread import allocate_lock
 from fcntl import F_DUPFD_CLOEXEC, fcntl
 from select import POLLIN, poll
 
-from ...compat import distributed
 from ...compat.patching import attempt
 from .. import layout, stacks
 from ..descriptors import Descriptor
@@ -19,6 +18,7 @@ from ..link import link
 from ..responder import rank_variables
 from . import learning, settings
 from .children import Children, file_holding
+from .effects import Effects
 from .preloading import CannotPreload, Preloaded
 
 TYPE_CHECKING = False
@@ -48,7 +48,7 @@ class Hold:
         del self._given[layout.HOLD_VARIABLE]
         self._children = Children(self._plan["children"])
         self._preloaded = Preloaded()
-        self._waiting = allocate_lock()
+        self._waiting, self._effects = allocate_lock(), Effects()
 
     def until_released(self) -> None:
         score = attempt(_swap_oom_score, _FIRST_TO_BE_KILLED)
@@ -68,6 +68,7 @@ class Hold:
         link.send("released", {"variables": rank_variables()})
         learning.report_launch(self._given, self._folder)
         self._children.offer()
+        self._effects.watch()
         self._preloaded.follow_the_script(self._differs)
         learning.ImportLog(self._preloaded.done).start()
 
@@ -125,14 +126,7 @@ class Hold:
         reason = (
             f"the script gives {variable} another value than it did, before it imports {module}"
         )
-        c10d = distributed.c10d()
-        if (c10d is not None and c10d.is_initialized()) or len(stacks.known_threads()) > 1:
-            link.send("stale", {"reason": reason})
-            return
-        self._children.dismiss()
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
+        if self._effects.can_begin_again():
             self._start_cold(reason)
         link.send("stale", {"reason": reason})
 

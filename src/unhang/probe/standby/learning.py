@@ -116,6 +116,8 @@ class ImportLog:
     def _report(self, name: str, changed: set[str]) -> None:
         if both := sorted(changed & self._touched):
             self._obstacle = f"it changes {both[0]}, as the script has done before it"
+        if read := sorted(settings.READ_UNSEEN & self._touched):
+            self._obstacle = f"the script changes {read[0]} before it"
         if cuda.is_initialized() and not self._had_cuda:
             self._obstacle = "it starts CUDA"
         body = {

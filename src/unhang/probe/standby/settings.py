@@ -6,6 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
+from ...compat import cuda
 from ...compat.patching import attempt
 
 TYPE_CHECKING = False
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
     Changes = dict[str, str | None]
 
+_DTYPE, _DEVICE = "torch's default dtype", "torch's default device"
+READ_UNSEEN = {_DTYPE, _DEVICE}  # By any import that makes a tensor.
 _WARNING = 30
 # Native libraries and Python itself read these out of our sight.
 _READ_NATIVELY = (
@@ -58,6 +61,12 @@ def read() -> dict[str, object]:
         "Python's random generator": lambda: hash(modules["random"].getstate()),
         "NumPy's random generator": _numpy_state,
         "torch's random generator": lambda: bytes(modules["torch"].get_rng_state().tolist()),
+        _DTYPE: lambda: modules["torch"].get_default_dtype(),
+        _DEVICE: cuda.has_default_device,
+        "torch's deterministic mode": lambda: modules[
+            "torch"
+        ].are_deterministic_algorithms_enabled(),
+        "torch's matmul precision": lambda: modules["torch"].get_float32_matmul_precision(),
         "the root logger": _root_logger,
         "the working directory": os.getcwd,
         "sys.stdout": lambda: sys.stdout,
