@@ -235,7 +235,7 @@ def check_rescue(training, folder):
     """Nothing is saved but by the rescue that follows each stop."""
     expected = Job(training, seed=0).run(Counter())
     for seed, stop_at in enumerate([*training.stops, None]):
-        job = Job(training, seed)
+        job = Job(training, seed if directory.names_in(Path(folder)) else 0)
         checkpointer = unhang.Checkpointer(folder, every=99, rescue=True, **job.things())
         with contextlib.suppress(Stop):
             found = job.run(checkpointer, stop_at)

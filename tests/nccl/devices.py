@@ -23,7 +23,13 @@ def step(before=lambda: None, inside=lambda: None):
         model.bias.fill_(checkpointer.steps + 1); model.small.fill_(checkpointer.steps + 1)
     checkpointer.step()
 """
-# What follows three steps, and the step that is rescued.
+# DDP itself waits for the device in its first ten steps, to time them.
+FIRST_STEPS = """
+for _ in checkpointer.epochs(1):
+    for _ in range(13): step()
+    torch.cuda.synchronize()
+"""
+# What follows those, and the step that is rescued.
 RESCUES = {
     "no step waits for the device": (
         """
@@ -31,9 +37,9 @@ RESCUES = {
         assert not torch.cuda.current_stream().query()
         torch.cuda.synchronize()
         """,
-        6,
+        16,
     ),
-    "the host is two steps ahead": ("step(before=lambda: keep_busy(15)); step()", 3),
+    "the host is two steps ahead": ("step(before=lambda: keep_busy(15)); step()", 13),
     "the device is in an update": ("step(inside=lambda: keep_busy(15))", 0),
 }
 LOAD = """
@@ -45,10 +51,7 @@ print("found", steps, {x for it in model.state_dict().values() for x in it.flatt
 def check_rescue(job, name):
     more, expected = RESCUES[name]
     body = "\n".join(f"    {line.strip()}" for line in more.splitlines())
-    source = (
-        "for _ in checkpointer.epochs(1):\n    step(); step(); step(); torch.cuda.synchronize()"
-    )
-    job.write(f"{source}\n{body}\n    1 / 0", PRELUDE)
+    job.write(f"{FIRST_STEPS}{body}\n    1 / 0", PRELUDE)
     failed = job.run_bare(*torchrun(1), job.script)
     assert "ZeroDivisionError" in failed.stderr, failed.stderr
     loaded = job.write(LOAD, PRELUDE).run_bare(*torchrun(1), job.script)
