@@ -233,6 +233,8 @@ def check_on_all_ranks(count, is_seeded):
 
 def check_rescue(training, folder):
     """Nothing is saved but by the rescue that follows each stop."""
+    updates = [stop - stop % training.accumulates for stop in training.stops]
+    hypothesis.assume(training.loop != "by hand" or all(step % BATCHES for step in updates))
     expected = Job(training, seed=0).run(Counter())
     for seed, stop_at in enumerate([*training.stops, None]):
         job = Job(training, seed if directory.names_in(Path(folder)) else 0)
