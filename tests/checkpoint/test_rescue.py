@@ -269,3 +269,10 @@ def test_ranks_go_on_together_after_one_has_turned_it_off(job):
     """)
     result = warm.run(job)
     assert result.returncode == 0 and result.stderr.count("rescue is off") == 1, result.stderr
+
+
+def test_an_epoch_that_would_begin_again_turns_it_off(tmp_path, caplog):
+    job = Job(tmp_path)
+    things = {"model": job.model, "optimizer": job.optimizer}
+    job.checkpointer = unhang.Checkpointer(tmp_path, rescue=True, **things)
+    assert job.fail() == [] and caplog.text.count("the epoch would begin again") == 1

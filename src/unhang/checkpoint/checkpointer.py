@@ -123,7 +123,10 @@ class Checkpointer:
         self.steps += 1
         self._epoch.note_step()
         if self._rescue is not None:
-            self._rescue.note_step(self.steps)
+            # With `every`, the job has chosen to resume in the middle of an epoch.
+            self._rescue.note_step(
+                self.steps, bool(self._every) or not self._epoch.would_start_over
+            )
             self._writer.own_ids.add(self._rescue.run)
         is_asked, must_end = self._preemption.agree()
         if is_asked or (self._every and self.steps % self._every == 0):

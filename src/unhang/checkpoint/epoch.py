@@ -50,6 +50,11 @@ class Epoch:
     def is_resuming(self) -> bool:
         return self._to_put_back is not None
 
+    @property
+    def would_start_over(self) -> bool:
+        """After a resume from here."""
+        return self._earlier is not None and not self._loaders
+
     def begin(self) -> None:
         self._warn_if_it_starts_over()
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -32,6 +32,7 @@ from unhang.loader import reporting
 _LEAST_PATIENCE_S, _MOST_PATIENCE_S = 0.25, 10
 _AFTER_SIGTERM_S = 1  # A job that is only pre-empted takes its next step, and saves as usual.
 _HOLD_S = 5  # From a rescue that the supervisor asked for, until it has ended the job.
+_NO_LOADER = "the Checkpointer holds no unhang.DataLoader, so the epoch would begin again"
 _SILENT_S = 5.0  # A driver that is stuck must not keep the supervisor waiting.
 
 
@@ -64,15 +65,15 @@ class Rescue:
         optimizers = list(parameters.optimizers(self._state.held()).values())
         return Steps(Recorder(self._state, self._epoch), optimizers)
 
-    def note_step(self, steps: int) -> None:
+    def note_step(self, steps: int, can_resume: bool) -> None:
         """All ranks call it. The first call compares their weights."""
         if not self._has_begun:
             self._has_begun = True
             self._begin()
         if (own := self._steps) is not None:
             own.note_step(steps)
-            if own.error is not None:
-                self._turn_off(own.error)
+            if own.error is not None or not can_resume:
+                self._turn_off(own.error or Dropped(_NO_LOADER))
 
     def _begin(self) -> None:
         self._steps = steps = self._steps or self._new_steps()
@@ -257,7 +258,11 @@ class Rescue:
                 place = self._folder, self.run, known.number, known.steps + (mark is None)
                 is_first = leftovers.claim(*place, "dropped") is not None
         if is_first and mark is None:
-            reporting.warn(f"rank {self._ranks.rank} cannot rescue: {leftovers.reason(error)}")
+            others = "another rank's rescue or " * (self._ranks.count > 1)
+            reporting.warn(
+                f"on rank {self._ranks.rank}, {leftovers.reason(error)}, so {others}the last "
+                "checkpoint has to serve"
+            )
         elif is_first and mark is not None:
             reporting.warn(leftovers.dropped(mark.steps, error))
 

@@ -37,7 +37,8 @@ class Standby:
         self._refused: dict[str, str] = {}
         self._size = 0  # How many interpreters have been planned for.
         self._deaths = 0
-        self._is_stated = self._is_late = False
+        self._is_measured = self._is_late = False
+        self._stated_bytes = 0
         self._learnt, self._learnt_at = (0, 0), time.monotonic()
         self._why_cold = ""
 
@@ -52,9 +53,13 @@ class Standby:
     def tick(self, has_stepped: bool, is_wanted: bool) -> None:
         """It `is_wanted` while the job runs well and has a restart left."""
         self._pass_on_news()
+        is_wanted = is_wanted and teardown.is_alive(self._command.pid)
         root = self._interpreter() if is_wanted else None
         members = list(root.with_descendants()) if root else []
-        learnt, now = (len(members), sum(len(it.imports) for it in members)), time.monotonic()
+        modules = sum(peer.slots[layout.IMPORTS] for peer in self._job.parts if peer.alive)
+        learnt, now = (len(members), modules), time.monotonic()
+        # Until the command's own report has come, only another Python's shows a wrapper.
+        is_known = root is not None or any(p.alive and "launch" in p.told for p in self._job.parts)
         if learnt != self._learnt:
             self._learnt, self._learnt_at = learnt, now
         is_settled = has_stepped or now - self._learnt_at > TIMING.imports_over_s
@@ -62,7 +67,7 @@ class Standby:
             # A plan that was made before lacks the last imports.
             self._is_late, self._size = True, 0
             self._end_those_left_over()
-        if is_wanted and is_settled and max(len(members), 1) > self._size:
+        if is_wanted and is_known and is_settled and max(len(members), 1) > self._size:
             self._size = max(len(members), 1)
             self._prepare(root)
         self._state_memory()
@@ -91,8 +96,9 @@ class Standby:
                 self._command.adopt(pid)
                 self._pid, is_released = None, True
         if not (is_released or self._why_cold):
-            self._note("this attempt starts cold: the last one failed before a standby was made.")
+            self._note("this attempt starts cold: no standby had been made.")
         self.stop()
+        self._learnt_at = time.monotonic()
         self._size, self._deaths, self._is_late, self._why_cold = 0, 0, False, ""
         return is_released
 
@@ -136,7 +142,7 @@ class Standby:
                 marshal.dump(plan, file)
                 file.flush()
                 self._pid = self._command.start_held(theirs.fileno(), file.fileno())
-            self._why_cold = ""
+            self._why_cold, self._is_measured = "", False
         except OSError as error:
             self._go_cold(f"the standby could not be started: {error.strerror}")
 
@@ -171,13 +177,15 @@ class Standby:
 
     def _state_memory(self) -> None:
         ready = [peer.pid for peer in self._job.hub.held if "held" in peer.told]
-        if self._pid and len(ready) == self._size and not self._is_stated:
-            self._is_stated, held = True, 0
+        if self._pid and len(ready) == self._size and not self._is_measured:
+            self._is_measured, held = True, 0
             for pid in ready:
                 with contextlib.suppress(psutil.Error):
                     held += psutil.Process(pid).memory_full_info().uss
             count = "1 interpreter" if len(ready) == 1 else f"{len(ready)} interpreters"
-            self._note(f"the standby is ready: {count}, with {wording.size(held)} of memory.")
+            if held >= 1.5 * self._stated_bytes:  # The first may have lacked the last imports.
+                self._stated_bytes = max(held, 1)
+                self._note(f"the standby is ready: {count}, with {wording.size(held)} of memory.")
 
     def _say(self, text: str) -> None:
         if text not in self._said:
