@@ -133,14 +133,17 @@ def training(*arguments, **options):
 def under_faults(kinds, seed, standby, rescue, is_timed=False):
     """Exits unless the training ends as an undisturbed one does."""
     chance, outcomes = random.Random(seed), []
-    with training([f"--restarts={len(kinds)}", *["--standby"] * standby], rescue) as job:
+    with training([f"--restarts={2 * len(kinds)}", *["--standby"] * standby], rescue) as job:
         for kind in kinds:
             if standby and is_timed:
                 job.next_event("step", len(job.events))
                 job.wait_for_standby()
             outcomes.append(job.strike(kind, chance))
         epoch, hashes, left = job.end()
-        said = [line for line in (job.folder / "log").read_text().splitlines() if "rescue" in line]
+        log = (job.folder / "log").read_text()
+        said = [line for line in log.splitlines() if "rescue" in line]
+    if unplanned := log.count("unhang: restarting") - len(kinds):
+        row("restarts that no fault has caused", str(unplanned), "0")
     with training(pause_s=0) as undisturbed:
         _, expected, _ = undisturbed.end(epoch)
     if hashes != expected or len(hashes) != 2 or left:

@@ -195,6 +195,23 @@ def test_the_standby_dies_with_unhang_even_in_an_import_that_hangs(job):
     assert len((job.folder / "log").read_text().splitlines()) == 1
 
 
+def test_an_import_that_outlasts_the_release_is_progress(job):
+    for number in range(40):
+        library(job, "", f"part{number}")
+    library(job, """
+        import os, time
+        if os.path.exists("log"):
+            open("importing", "w")
+            while not os.path.exists("go"): time.sleep(0.01)
+            for number in range(40): __import__(f"part{number}"); time.sleep(0.15)
+    """)  # fmt: skip
+    job.write("import library\nlog(); fail_once()", PRELUDE)
+    job.start("--restarts", "1", "--standby", "--kill-after", "60")
+    until((job.folder / "importing").exists)
+    assert restarted(job, when="")[1]["is_warm"] and job.code == 0
+    assert "has the probe" not in job.err and job.verdict["limits"] == []
+
+
 def test_a_hang_is_never_laid_at_the_standby(job):
     library(job)
     job.write("import library\nif not is_warm: time.sleep(999)  # here", PRELUDE)

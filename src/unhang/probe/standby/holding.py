@@ -81,6 +81,8 @@ class Hold:
         if not attempt(socket.recv, 1, _socket.MSG_PEEK):
             os._exit(0)
         socket.detach()
+        # The import that it is in may take long, and is the job's progress from now on.
+        link.send("released", {"variables": rank_variables()})
         self._waiting.release()
 
     def _preload(self) -> None:
