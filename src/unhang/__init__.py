@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from unhang.explaining import explain
     from unhang.loader.check.report import BadSample, DataReport, check
     from unhang.loader.dataloader import DataLoader
+    from unhang.watching import watch
 
 __version__ = "0.1.0"
 
@@ -24,6 +25,7 @@ __all__ = [
     "__version__",
     "check",
     "explain",
+    "watch",
 ]
 
 # Imported on first use, so that `import unhang` stays quick and needs no torch.
@@ -37,6 +39,7 @@ _HOMES = {
     "Verdict": "diagnose.verdict",
     "check": "loader.check.report",
     "explain": "explaining",
+    "watch": "watching",
 }
 
 if not TYPE_CHECKING:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from unhang.collect import inputs
 from unhang.collect.logs.decoding import UnreadableInput
+from unhang.diagnose import history
 from unhang.diagnose.causes.catalogue import is_symptom
 from unhang.diagnose.engine import diagnose
 from unhang.diagnose.privacy import without_sample_contents
@@ -58,7 +59,9 @@ def explain_sources(
     reading = inputs.read(sources, advance)
     attempts = _diagnose_attempts(reading)
     if not attempts:
-        raise UnreadableInput("a verdict.json has no evidence in it: give its run folder")
+        raise UnreadableInput(
+            "a timeline or a verdict.json has no evidence in it: give its run folder"
+        )
     if not reading.is_saved:  # A log that was pasted twice is one attempt.
         attempts = list({_identity(a.verdict): a for a in reversed(attempts)}.values())[::-1]
     failed = [attempt for attempt in attempts if attempt.verdict.cause != "none"]
@@ -66,7 +69,20 @@ def explain_sources(
     # is the one that the run ended with.
     main = attempts[-1] if reading.is_saved or not failed else failed[0]
     listed = tuple(attempt.verdict for attempt in attempts) if failed and len(attempts) > 1 else ()
-    return dataclasses.replace(main.verdict, attempts=listed), main.evidence
+    verdict = dataclasses.replace(main.verdict, attempts=listed, warnings=_warnings(reading))
+    evidence = dataclasses.replace(main.evidence, timeline=tuple(reading.events))
+    return history.told(verdict, reading.events), evidence
+
+
+def _warnings(reading: inputs.Reading) -> tuple[Verdict, ...]:
+    if not reading.warnings:
+        return ()
+    from unhang.evidence import stored  # msgspec is slow to import, and no log needs it.
+
+    try:
+        return stored.typed(reading.warnings, tuple[Verdict, ...])
+    except ValueError as error:
+        raise UnreadableInput("the warnings in verdict.json are damaged") from error
 
 
 class _Attempt(NamedTuple):

@@ -48,3 +48,20 @@ def test_a_cell_that_hangs_is_ended(job):
     job.write(NOTEBOOK.format("time.sleep(999)"), prelude="").run("--kill-after", "8")
     job.expect("process.stuck", [0], line=1)
     assert job.code == 124
+
+
+def test_under_watch_the_verdict_shows_in_the_cell_with_its_line(job):
+    job.write("""
+        import nbclient, nbformat
+        sources = [
+            "import time\\ndef fetch():\\n    time.sleep(16)",
+            "import unhang; unhang.watch('run')",
+            "fetch()",
+        ]
+        notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, sources)])
+        nbclient.execute(notebook)
+        print(*(output.text for output in notebook.cells[2].outputs))
+    """, prelude="")  # fmt: skip
+    job.env.pop("PYTEST_CURRENT_TEST")  # With it, ipykernel leaves its descriptors alone.
+    shown = job.run_bare().stdout
+    assert "process.stuck" in shown and "cell [1]:3   time.sleep(16)" in shown, shown

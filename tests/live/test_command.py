@@ -20,6 +20,7 @@ from unhang.cli.main import main
         (["run", "--notify", "bogus://secret", "--", "true"], "cannot use bogus:// URL"),
         (["run", "--requeue", "--", "true"], "only inside a Slurm job"),
         (["doctor", "--python", "no-such-python"], "no such interpreter"),
+        (["run", "--metrics-file", "no/such.prom", "--", "true"], "a folder that exists"),
         (["demo", "bogus"], "stuck-sample"),
     ],
 )

@@ -10,28 +10,31 @@ import threading
 
 import pytest
 from harness import UNHANG, until
+from prometheus_client.parser import text_string_to_metric_families
+
+import unhang
 
 
-def top(folder):
-    return subprocess.run([*UNHANG, "top", folder], capture_output=True, text=True)
+def top(*words):
+    return subprocess.run([*UNHANG, "top", *words], capture_output=True, text=True)
 
 
 @pytest.mark.slow
-def test_top_shows_who_waits_for_whom_and_a_straggler_is_named_once(job):
+def test_top_shows_who_waits_for_whom_and_the_slow_rank_is_named_once(job):
     job.write("""
         def main(rank):
             data = Data(lambda _: time.sleep(0.1 * rank), 10**6)
             for step, _ in enumerate(DataLoader(data, num_workers=1)): dist.barrier()
         ranks(main)
-    """).start().until_output("keeps the others waiting")
-    assert sorted(path.name for path in job.run_dir.iterdir()) == ["verdict.json"]
+    """).start().until_output("slow.loading")
+    assert sorted(path.name for path in job.run_dir.iterdir()) == ["timeline.jsonl", "verdict.json"]
     picture = top(job.run_dir).stdout
     rows = [line.split() for line in picture.splitlines() if line[:2] in ("0 ", "1 ")]
     (data_0, peers_0), (data_1, peers_1) = ([int(cell[:-1]) for cell in row[4:6]] for row in rows)
     assert data_1 > data_0 and peers_0 > peers_1, picture
-    assert "loading sample" in picture and "rank 1 keeps the others waiting" in picture
+    assert "loading sample" in picture and "Rank 1 spends" in picture
     job.process.terminate()
-    assert job.wait().err.count("keeps the others waiting") == 1
+    assert job.wait().err.count("(slow.") == 1
     assert "no job is running there now" in top(job.run_dir).stdout
     assert top(job.folder / "nowhere").returncode == 2
 
@@ -73,7 +76,28 @@ def test_a_verdict_is_sent_once(job, inbox, scheme):
     job.write("raise KeyError", prelude="").run()
     message = inbox[1].get(timeout=60)
     assert "process.exception" in message["title"] and "train.py:1" in message["message"]
-    assert inbox[1].empty()
+    assert message.keys() >= {"version", "type", "attachments", "fixes"}
+    assert (message["event"], message["job_id"], message["culprits"][0]["line"]) == (
+        "failure",
+        "run",
+        1,
+    )
+    assert inbox[1].get(timeout=60)["event"] == "end" and inbox[1].empty()
+
+
+def test_a_restart_and_the_end_are_sent_recorded_and_counted(job, inbox):
+    job.write("import os\nif not os.path.exists('once'): open('once', 'w'); os.abort()", prelude="")
+    url = f"http://127.0.0.1:{inbox[0]}/"
+    job.run("--restarts", "1", "--notify", url, "--metrics-file", "job.prom")
+    failure, restart, end = (inbox[1].get(timeout=60) for _ in range(3))
+    assert [it["event"] for it in (failure, restart, end)] == ["failure", "restart", "end"]
+    assert (restart["cause"], end["cause"], end["exit_code"]) == ("process.native-crash", "none", 0)
+    events = list(map(json.loads, (job.run_dir / "timeline.jsonl").read_text().splitlines()))
+    assert [it["event"] for it in events] == ["start", "failure", "restart", "end"]
+    assert unhang.explain(job.run_dir).summary.startswith("Finished after 1 restart; ")
+    families = text_string_to_metric_families((job.folder / "job.prom").read_text())
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    assert (values["unhang_restarts"], values["unhang_running"]) == (1, 0)
 
 
 def test_an_endpoint_that_never_answers_holds_up_no_restart(job):
@@ -106,6 +130,8 @@ def test_a_warning_signal_that_would_kill_the_launcher_goes_to_its_ranks(job):
     """).start()
     until(lambda: len(list(job.folder.glob("ready-*"))) == 2)
     until(lambda: "2 ranks" in top(job.run_dir).stdout)
+    shown = json.loads(top("--json", job.run_dir).stdout)
+    assert [rank["rank"] for rank in shown["ranks"]] == [0, 1] and shown["ranks"][0]["memory"] > 0
     job.process.send_signal(signal.SIGUSR1)
     assert job.wait().code == 0
 

@@ -3,22 +3,28 @@ import statistics
 
 import pytest
 
-from unhang.supervise.policy.forecast import Forecast, Reading, share_waited_on_gpu, straggler
+from unhang.diagnose.verdict import Culprit
+from unhang.supervise.policy.accounting import share_waited_on_gpu
+from unhang.supervise.policy.forecast import Forecast, Reading
 
 GB = 1 << 30
+WORKER = Culprit(1, pid=7, worker=0)
 
 
 def warnings(use, seconds=7200):
     forecast, found = Forecast(), []
     for now in range(seconds):
         used = int(use(now))
-        found += forecast.add(now, [Reading("memory", used, 64 * GB - used, {"a": 5, "b": used})])
+        found += forecast.add(
+            now, [Reading("memory", used, 64 * GB - used, {Culprit(0): 5, WORKER: used})]
+        )
     return found
 
 
 def test_a_slow_leak_under_a_saw_tooth_is_announced_once():
     (warning,) = warnings(lambda now: 8 * GB + now * 2e6 + now % 300 * 1e7)
-    assert "memory will run out" in warning and "most of all in b" in warning
+    assert (warning.cause, warning.culprits) == ("host.out-of-memory", (WORKER,))
+    assert "most of all in rank 1's worker 0 (pid 7)" in warning.summary
 
 
 @pytest.mark.parametrize(
@@ -34,11 +40,6 @@ def test_what_is_no_leak_is_not(use):
     assert warnings(use) == []
 
 
-def test_only_a_rank_that_waits_far_less_than_the_rest_is_a_straggler():
-    assert straggler({0: 0.7, 1: 0.65, 2: 0.05}).startswith("rank 2 ")
-    assert straggler({0: 0.9, 1: 0.85}) is straggler({0: 0.1, 1: 0.0}) is None
-
-
 @pytest.mark.parametrize("step_s", [0.02, 0.15, 2])
 @pytest.mark.parametrize("late", [0, 0.8])
 def test_the_watchdogs_delay_neither_hides_a_straggler_nor_makes_one(step_s, late):
@@ -50,4 +51,4 @@ def test_the_watchdogs_delay_neither_hides_a_straggler_nor_makes_one(step_s, lat
             polled_at = now - generator.uniform(0, 0.1)
             backlogs.append(4 * ((now + waited_s) // step_s - polled_at // step_s))
         shares[rank] = share_waited_on_gpu(statistics.fmean(backlogs), 4, step_s)
-    assert (straggler(shares) or "").startswith("rank 0 ") == (late > 0 and step_s > 0.1)
+    assert (shares[1] - shares[0] > 0.4) == (late > 0 and step_s > 0.1)

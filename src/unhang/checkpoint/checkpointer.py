@@ -79,7 +79,7 @@ class Checkpointer:
             self._rescue = Rescue(
                 self._folder, self._state, self._epoch, self._ranks, self._preemption
             )
-        self._has_loaded = self._has_claimed = False
+        self._has_loaded = self._has_claimed = self._has_saved_non_finite = False
         self.steps = self._steps_at_top = 0
         warnings.filterwarnings("ignore", "torch.distributed is (disabled, )?unavailable")
         reporting.send_event("checkpointer")
@@ -216,6 +216,9 @@ class Checkpointer:
                 return self._state.first_non_finite()
 
             non_finite = next(filter(None, self._ranks.each(take)), None)
+            if non_finite is not None and not self._has_saved_non_finite:
+                self._has_saved_non_finite = True
+                reporting.send_event("saved non-finite", step=self.steps)
             share = replicas.divide(taken[0], self._ranks)
             if self._rescue is not None:
                 self._rescue.note_save(share)

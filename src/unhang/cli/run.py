@@ -77,6 +77,17 @@ def register(add_command: AddCommand) -> None:
         help="when a rank runs out of batches, stop all, or repeat its last (implies --heal)",
     )
     parser.add_argument(
+        "--check-finite",
+        action="store_true",
+        help="warn of the first loss or weight that is NaN or infinite, with its batch",
+    )
+    parser.add_argument(
+        "--metrics-file",
+        type=Path,
+        metavar="FILE",
+        help="keep the job's figures there, in Prometheus's text format",
+    )
+    parser.add_argument(
         "--notify",
         metavar="URL",
         help="send each verdict there: Apprise URLs, with spaces between, or http(s) for JSON",
@@ -106,6 +117,10 @@ def _run(options: argparse.Namespace) -> int:
         raise UsageError("--requeue works only inside a Slurm job")
     if options.standby and not options.restarts:
         raise UsageError("--standby needs --restarts N")
+    if (path := options.metrics_file) and (os.path.isdir(path) or not os.path.isdir(path.parent)):
+        raise UsageError(f"--metrics-file: {path} must name a file in a folder that exists")
+    if path and os.path.exists(path) and not os.path.isfile(path):
+        raise UsageError(f"--metrics-file: {path} is no plain file, and would be replaced")
     need_linux("watching a live job")
     from unhang.supervise.launch.command import Healing
     from unhang.supervise.launch.signals import die_of_ctrl_c
@@ -132,6 +147,8 @@ def _run(options: argparse.Namespace) -> int:
         nvml=not options.no_nvml,
         ras=not options.no_ras,
         standby=options.standby,
+        check_finite=options.check_finite,
+        metrics_file=options.metrics_file,
     )
     outcome = supervised(settings, console)
     if outcome.verdict is not None and outcome.verdict.cause != "none":

@@ -21,6 +21,7 @@ examples:
   unhang top --once runs/42   one picture, as when the output is not a terminal
 """
 _PATIENCE_S, _ALL_NODES_S = 5, 1.3
+_PIPED_LINES = 1000
 
 
 def register(add_command: AddCommand) -> None:
@@ -31,6 +32,7 @@ def register(add_command: AddCommand) -> None:
         epilog=_EXAMPLES,
     )
     parser.add_argument("--once", action="store_true", help="print one picture and exit")
+    parser.add_argument("--json", action="store_true", help="print it once, as JSON")
     parser.add_argument("run_dir", nargs="?", type=Path, metavar="RUN_DIR")
     parser.set_defaults(action=_top)
 
@@ -39,14 +41,17 @@ def _top(options: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.live import Live
 
-    from unhang.report.top import render
+    from unhang.report.top import render, to_json
 
     viewer, console = _Viewer(_folder(options.run_dir)), Console()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the screen is put back.
     with contextlib.suppress(KeyboardInterrupt):
         nodes = viewer.first_news()
+        if options.json:
+            print(to_json(nodes))
+            return 0
         if nodes and (options.once or not sys.stdout.isatty()):
-            console.print(render(nodes, console.height))
+            console.print(render(nodes, console.height if sys.stdout.isatty() else _PIPED_LINES))
             return 0
         if nodes:
             with Live(console=console, auto_refresh=False, screen=True) as live:

@@ -18,7 +18,7 @@ from unhang.collect import dumps
 from unhang.collect.logs import archives, assembly, attempts, decoding, documents, reader
 from unhang.collect.logs.decoding import EmptyInput, UnreadableInput
 from unhang.collect.logs.events import Event
-from unhang.evidence import merging
+from unhang.evidence import merging, timeline
 from unhang.evidence.facts import Evidence, Host
 
 _LARGEST_DOCUMENT = 1 << 28  # Notebooks and dumps are read whole.
@@ -29,6 +29,7 @@ _NO_LOGS = re.compile(
 _TORCHRUN_FOLDER = re.compile(r"attempt_(\d+)/(\d+)/[^/]+$")
 _RANK_IN_NAME = re.compile(r"(?<![a-z_])rank[_-]?(\d{1,6})\b[^/]*$|/rank[._-]?(\d{1,6})/[^/]+$")
 _STORED = re.compile(rb'\s*\{\s*"format":\s*\d')
+_TIMELINE = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{"format": ?\d+, ?"time": ?[\d.]+, ?"event"')
 _EVIDENCE = re.compile(rb'"evidence":\s*\{')
 _ABRIDGED = "The log has too many errors to keep: those in the middle were passed over."
 
@@ -82,6 +83,7 @@ class _Findings:
         self.events: dict[int, list[Event]] = defaultdict(list)  # By attempt.
         self.logs: list[reader.Log] = []
         self.last_verdict: dict[str, Any] | None = None
+        self.timelines: dict[str, list[timeline.Event]] = {}
 
     def add_each(self, sources: Sequence[Source], advance: Callable[[int], object]) -> None:
         """A folder's other files and a quiet rank's empty log are skipped, unless that is all."""
@@ -103,7 +105,9 @@ class _Findings:
         with source.open() as stream:
             chunks = decoding.unpacked(stream, source.name, advance)
             head = next(chunks, b"")
-            if _is_stored(head):
+            if _TIMELINE.match(head):
+                self._add_timeline(source.name, _whole(source.name, head, chunks))
+            elif _is_stored(head):
                 self._add_stored(source.name, _whole(source.name, head, chunks))
             elif dumps.is_dump(head):
                 self.dumps.append(dumps.read(source.name, _whole(source.name, head, chunks)))
@@ -137,6 +141,12 @@ class _Findings:
         try:
             self.saved.append(stored.loads(content.decode("utf-8-sig", "replace")))
         except stored.UnreadableEvidence as error:
+            raise _Refused(f"cannot read {name}: {error}") from error
+
+    def _add_timeline(self, name: str, content: bytes) -> None:
+        try:
+            self.timelines[name] = timeline.parse(content)
+        except timeline.NewerFormat as error:
             raise _Refused(f"cannot read {name}: {error}") from error
 
     def _add_log(self, name: str, head: bytes, rest: Iterator[bytes]) -> None:
@@ -174,6 +184,8 @@ class Reading:
     recorded: Evidence | None  # From Flight Recorder dumps, which belong to the last attempt.
     ended_well: Evidence | None  # If a run folder's verdict.json says so.
     is_saved: bool
+    events: Sequence[timeline.Event] = ()
+    warnings: object = ()  # As verdict.json has them.
 
 
 def read(sources: Sequence[Source], advance: Callable[[int], object]) -> Reading:
@@ -185,7 +197,11 @@ def read(sources: Sequence[Source], advance: Callable[[int], object]) -> Reading
         limits, skipped = (tuple(last.get(name, ())) for name in ("limits", "skipped_samples"))
         ended_well = Evidence(limits=limits, skipped=skipped)
     recorded = dumps.evidence(findings.dumps) if findings.dumps else None
-    return Reading(found, recorded, ended_well, bool(findings.saved))
+    # That of rank 0's node has the shortest name.
+    events = timeline.last_run(
+        findings.timelines.get(min(findings.timelines, key=len, default=""), [])
+    )
+    return Reading(found, recorded, ended_well, bool(findings.saved), events, last.get("warnings"))
 
 
 def _is_stored(head: bytes) -> bool:

@@ -21,6 +21,7 @@ from unhang.probe.layout import FUTEX_CALLS, FUTEX_PRIVATE
 _MUTEX_CONTENDED = 2
 _PF_EXITING = 4
 _MOST_DESCRIPTORS = 4096
+_adopted: list[psutil.Process] = []  # Under `unhang.watch()`. The first has called it.
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,28 @@ def status(pid: int | str) -> Status | None:
 def ancestors(pid: int) -> list[int]:
     """Nearest first, up to but without this process."""
     with contextlib.suppress(psutil.Error, OSError):
-        pids = (parent.pid for parent in psutil.Process(pid).parents())
+        pids = [parent.pid for parent in psutil.Process(pid).parents()]
+        if _adopted:
+            root = _adopted[0].pid
+            return pids[: pids.index(root) + 1] if root in pids else []
         return list(itertools.takewhile(os.getpid().__ne__, pids))
     return []
+
+
+def adopt(pid: int) -> None:
+    """From now on the job is that process and its descendants, and not our own."""
+    _adopted[:] = [psutil.Process(pid)]
+
+
+def job_processes() -> list[psutil.Process]:
+    """An adopted job's orphans do not fall to us, so those once seen are kept in mind."""
+    if not _adopted:
+        return psutil.Process().children(recursive=True)
+    known = dict.fromkeys(it for it in _adopted if it.is_running())
+    with contextlib.suppress(psutil.Error):
+        known |= dict.fromkeys(_adopted[0].children(recursive=True))
+    _adopted[1:] = [it for it in known if it != _adopted[0]]
+    return list(known)
 
 
 def descendants(pid: int) -> list[int]:

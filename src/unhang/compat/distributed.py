@@ -37,6 +37,8 @@ def on_default_group(report: Function) -> None:
             report(int(pg.rank()), int(pg.size()), str(c10d().get_backend(pg)))
 
     observe(c10d(), "_update_default_pg", after=changed)
+    if c10d().is_initialized():
+        changed(None, c10d()._get_default_group())
 
 
 def on_rendezvous(report: Function) -> None:

@@ -63,6 +63,28 @@ def batch_method(iterator_class: Any) -> str:
     return "_next_data" if inherited and hasattr(iterator_class, "_next_data") else "__next__"
 
 
+def remember_keys() -> None:
+    """Have each stock iterator keep the keys of the batches that are on their way."""
+
+    def drawn(keys: Any, iterator: Any) -> None:
+        if not getattr(iterator, "_in_order", True):
+            return
+        kept = vars(iterator).setdefault("_unhang_keys", {})
+        kept[getattr(iterator, "_send_idx", -1)] = keys.copy() if type(keys) is list else keys
+
+    observe(_module("dataloader")._BaseDataLoaderIter, "_next_index", after=drawn)
+
+
+def last_keys(iterator: Any) -> tuple[Any, list[Any]]:
+    """The dataset, and the keys of the batch that it has just given, where they are known."""
+    own = vars(iterator)
+    keys = own.get("_unhang_keys", {}).pop(own.get("_rcvd_idx", 0) - 1, None)
+    keys = own.get("last_keys", keys)
+    if keys is None or own.get("_dataset_kind") != _module("dataloader")._DatasetKind.Map:
+        return None, []
+    return own["_dataset"], keys if type(keys) is list else [] if own["_auto_collation"] else [keys]
+
+
 def worker_pids(iterator: object) -> list[int]:
     """In the order of the workers' ids."""
     return [int(worker.pid) for worker in getattr(iterator, "_workers", ())]

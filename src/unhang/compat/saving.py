@@ -1,4 +1,4 @@
-"""The writers and readers that open their files in native code, where Python does not see it."""
+"""Writers and readers that open their files in native code, and torch's other native helpers."""
 
 from __future__ import annotations
 
@@ -35,3 +35,9 @@ def never_compile(torch: Any, function: Function) -> None:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     else:
         frames.skip_code(function.__code__)
+
+
+def are_finite(torch: Any, tensors: list[Any]) -> Any:
+    """A tensor with an answer for each, from a few kernels for them all."""
+    largest = torch._foreach_norm(tensors, float("inf"))
+    return torch.stack(largest).isfinite()

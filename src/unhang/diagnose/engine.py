@@ -23,8 +23,8 @@ _IF_IT_HUNG = "A hang prints nothing. If the job hung, run it again under `unhan
 
 def diagnose(evidence: Evidence) -> Verdict:
     job, nodes = (evidence.host.environment.get(f"SLURM_JOB_{name}") for name in ("ID", "NODELIST"))
-    verdict = cells.named(_judge(evidence), evidence)
-    return dataclasses.replace(
+    verdict = _judge(evidence)
+    verdict = dataclasses.replace(
         verdict,
         source=verdict.source or excerpts.named_in(verdict, evidence.sources),
         skipped_samples=evidence.skipped,
@@ -32,6 +32,7 @@ def diagnose(evidence: Evidence) -> Verdict:
         slurm_nodes=nodes,
         progress=evidence.progress.state if evidence.progress else None,
     )
+    return cells.named(verdict, {f: n for p in evidence.processes for f, n in p.cells.items()})
 
 
 def _judge(evidence: Evidence) -> Verdict:

@@ -58,6 +58,11 @@ class Verdict:
     retry: Retry = "yes"
     progress: State | None = None  # Of a job that is still running.
     source: tuple[Quote, ...] = ()  # The user's lines that it names.
+    warnings: tuple[Verdict, ...] = ()  # The weightiest first.
+    gain: float | None = None  # Of a warning: the share of the time that a fix would win back.
+    batch: tuple[Key, ...] = ()  # Of a warning: the keys of the batch that it names.
+    outcome: str | None = None  # Of a run folder: how the run went, and
+    history: tuple[str, ...] = ()  # when each attempt failed.
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=2) + "\n"

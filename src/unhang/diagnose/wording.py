@@ -67,7 +67,9 @@ def sentence(text: str) -> str:
     return text[0].upper() + text[1:] + ("" if text.endswith((".", "?", "!")) else ".")
 
 
-def duration(seconds: float) -> str:
+def duration(seconds: float, precisely: bool = False) -> str:
+    if precisely and (seconds < 0.01 or 1 <= seconds < 10):
+        return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.2g} ms"
     if seconds < 0.001:
         return "under 1 ms"
     if seconds < 1:

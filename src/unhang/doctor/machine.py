@@ -11,12 +11,11 @@ import socket
 import tempfile
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from pathlib import Path
 from threading import Thread
 
 import psutil
 
-from unhang.collect import host, procfs
+from unhang.collect import cpu, host
 from unhang.diagnose.wording import size
 from unhang.doctor.check import Check, judged, unfinished
 
@@ -120,21 +119,13 @@ def _memory(plan: Plan, cgroup_limit: int | None) -> Check:
 
 def _cpus(plan: Plan) -> Check:
     cpus: float = len(os.sched_getaffinity(0))
-    cgroups, mounts = procfs.read("/proc/self/cgroup"), procfs.read("/proc/self/mountinfo")
-    for folder in host.cgroup_folders("cpu", cgroups, mounts):
-        cpus = min(cpus, _quota(folder))
+    cpus = min([cpus, *map(cpu.quota, cpu.folders_of(os.getpid()))])
     detail = f"{cpus:g} for {plan.processes} processes ({plan})"
     fitting = max(int(cpus / plan.ranks), 1)
     fix = f"Ask for more (`--cpus-per-task`), or set num_workers={fitting}."
     return judged(
         "CPUs", "loader.worker-hang", detail, fix, warn=cpus < plan.ranks * max(plan.workers, 1)
     )
-
-
-def _quota(folder: Path) -> float:
-    names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    words = " ".join(procfs.read(f"{folder}/{name}") for name in names).split()
-    return int(words[0]) / int(words[1]) if len(words) == 2 and words[0].isdecimal() else math.inf
 
 
 def _disk() -> Check:

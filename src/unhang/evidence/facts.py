@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from unhang.evidence.source import Source
+from unhang.evidence.timeline import Event
 
 # A sample's key as JSON holds it: a number, a string, or a list of keys.
 Key = Any
@@ -413,3 +414,4 @@ class Evidence:
     node: int | None = None  # Of a job on several: the first rank of the node that saved this,
     launch: int = 0  # and how many launches came before.
     sources: tuple[Source, ...] = ()  # Read only after a stall or a failure.
+    timeline: tuple[Event, ...] = ()  # Of a run folder.

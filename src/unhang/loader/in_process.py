@@ -99,6 +99,7 @@ class InProcessIterator(iterating.InProcessIterator):  # type: ignore[misc]
         orders = self.position.orders  # Those that workers had been given before a resume.
         keys = orders.pop(0)[1] if orders else self.cursor.draw()
         self.position.handed += 1
+        self.last_keys = keys  # For --check-finite.
         self.cursor.unfinished = [(0, keys, self.position.spare)]
         if not self._has_begun and not iterating.has_ended(self.fetcher):
             self._has_begun = True

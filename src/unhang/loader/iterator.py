@@ -174,6 +174,7 @@ class Iterator(iterating.BaseIterator):  # type: ignore[misc]
                 self._history.last_error = task.error
                 task.error.reraise()
             if task.has_batch:
+                self.last_keys = task.keys  # For --check-finite.
                 return self._hand_over(task)
         self.finish()
         raise StopIteration

@@ -7,8 +7,8 @@ import sys
 from _thread import get_ident
 from time import monotonic
 
-from ..compat import loading
-from ..compat.patching import observe, observed, replace_builtin
+from ..compat import loading, notebook
+from ..compat.patching import attempt, observe, observed, replace_builtin
 from . import layout, polling, sampling, starts, waiting
 from .link import link
 from .responder import responder
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from .imports import ImportWatcher
 
+_CELL_BYTES = 16_000
 _polls_sent_at = _locks_read_at = 0.0
 _locking: dict[int, int] = {}  # By thread, the descriptor that it is trying to lock.
 
@@ -129,10 +130,15 @@ def _child_started(process: Any, *_args: Any, **_kwargs: Any) -> None:
 
 def _watch_cells(compilerop: Any) -> None:
     def cached(file: str, _compiler: object, _code: str, number: int = 0, **_: object) -> None:
-        link.send("cell", {"file": file, "number": number})
+        text = "".join(sys.modules["linecache"].getlines(file))[:_CELL_BYTES]
+        link.send("cell", {"file": file, "number": number, "text": text})
 
     observe(compilerop.CachingCompiler, "cache", after=cached)
+    for file, number in attempt(notebook.earlier_cells) or ():
+        cached(file, None, "", number)
 
 
 def _watch_kernel(kernelapp: Any) -> None:
     observe(kernelapp.IPKernelApp, "start", before=lambda _: link.send("kernel", {}))
+    if kernelapp.IPKernelApp.initialized():
+        link.send("kernel", {})

@@ -69,10 +69,29 @@ class Gpu:
         body = {"oom": self._oom, "has_graphs": bool(self._captures), **self._look()}
         link.send("gpu", {**body, "link_error": attempt(collectives.link_error)})
 
+    def poll(self) -> None:
+        """Count whether the GPU has work, in a thread, since the driver may be stuck."""
+
+        def count() -> None:
+            runtime = self._runtime = self._runtime or cuda.Runtime()
+            if not self._capturing:
+                link.slots[layout.GPU_BUSY] += any(map(runtime.is_busy, runtime.devices_in_use()))
+                link.slots[layout.GPU_POLLS] += 1
+
+        def run() -> None:
+            attempt(count)
+            self._asking.release()
+
+        if self._asking.acquire(blocking=False):
+            try:
+                stacks.start_own_thread(run)
+            except RuntimeError:  # No thread is to be had.
+                self._asking.release()
+
     def _look(self) -> dict[str, Any]:
         if self._capturing:
             return {"unread": "capture"}
-        if not self._asking.acquire(blocking=False):  # The last look is still in the driver.
+        if not self._asking.acquire(timeout=_SLOW_POLL_S):  # The last look is still in the driver.
             return _HELD_UP
         found: list[dict[str, Any]] = []
         done = allocate_lock()

@@ -2,7 +2,7 @@
 
 Each process owns one memfd, and passes it to each supervisor with its first message:
 
-    64-bit slots | the current key, as text | from MAP_BYTES on, what faulthandler writes
+    64-bit slots | the current key, as text | slots | from MAP_BYTES on, what faulthandler writes
 
 Whatever changes with each sample or step goes in a slot. Rare events are messages, each the
 `ascii()` of a (kind, dict) pair.
@@ -16,6 +16,7 @@ ADDRESS_VARIABLE = "UNHANG_PROBE_ADDRESS"
 HEAL_VARIABLE = "UNHANG_PROBE_HEAL"
 RESTARTS_VARIABLE = "UNHANG_PROBE_RESTARTS"  # Set under --restarts and --requeue.
 STANDBY_VARIABLE = "UNHANG_PROBE_STANDBY"  # Set under --standby.
+FINITE_VARIABLE = "UNHANG_PROBE_FINITE"  # Set under --check-finite.
 # For an interpreter that is to wait: the descriptors of the socket that releases it, and its plan.
 HOLD_VARIABLE = "UNHANG_PROBE_HOLD"
 OWN_THREAD = "unhang"  # The kernel's name for each thread that we start in the job.
@@ -25,7 +26,8 @@ MESSAGE_BYTES = 200_000
 STACK_SIGNAL = 23  # SIGURG: ignored by default, so it cannot end a process without the probe.
 
 # Requests to the probe's thread.
-COUNT = b"count"
+COUNT = b"count"  # The collectives, and sample a stack.
+POLL_GPU = b"poll"  # As COUNT, and see whether the GPU has work.
 NAME = b"name"  # As COUNT, and say which collective it is in.
 SNAPSHOT = b"snapshot"
 RECORD = b"record"  # Of a snapshot, only one stack and the collectives.
@@ -52,6 +54,12 @@ OPEN, WAITING, EXHAUSTED = range(3)
 KEY_START = 8 * (LOADERS_START + LOADER_ROWS * ROW_SLOTS)
 KEY_BYTES = 512
 MAP_BYTES = 4096
+
+# Slots that say where the time goes. STACK is the number of the last stack that was sampled.
+_AFTER_KEY = (KEY_START + KEY_BYTES) // 8
+STARTING_NS, GC_NS, STACKS_SAMPLED, STACK, WAS_COLLECTING = range(_AFTER_KEY, _AFTER_KEY + 5)
+HAS_GPU, GPU_POLLS, GPU_BUSY = range(_AFTER_KEY + 5, _AFTER_KEY + 8)
+STACKS_KEPT = 512
 
 
 def anonymous_file() -> int:

@@ -34,6 +34,7 @@ _iterators: dict[int, tuple[object, int]] = {}  # By id(iterator).
 _datasets: dict[int, Any] = {}  # By row, a weak reference to the one that its last pass covered.
 _repeats: set[int] = set()  # The rows that have been through that dataset.
 _counting_methods: set[object] = set()
+batch_observers: list[Function] = []  # Each is given the iterator, and whether its pass is new.
 
 
 def forget() -> None:
@@ -50,7 +51,10 @@ def watch_loaders(data: Any) -> None:
         super(base, cls).__init_subclass__(**kwargs)
         attempt(_watch_class, cls)
 
-    _watch_class(base)
+    classes = [base]
+    for cls in classes:  # `unhang.watch()` may come after some are defined.
+        classes += [below for below in cls.__subclasses__() if below not in classes]
+        _watch_class(cls)
     observe(base, "__len__", after=_measured)
     base.__init_subclass__ = classmethod(init_subclass)
 
@@ -62,7 +66,8 @@ def _watch_class(cls: Any) -> None:
 
     @functools.wraps(original)
     def begin(self: Any, *args: Any, **kwargs: Any) -> Any:
-        row = attempt(_begin_pass, self, cls.__name__)
+        row, began = attempt(_begin_pass, self, cls.__name__), monotonic_ns()
+        waited = link.slots[layout.WAITED_NS]
         try:
             iterator = original(self, *args, **kwargs)
         except BaseException as error:
@@ -71,6 +76,7 @@ def _watch_class(cls: Any) -> None:
         finally:
             if row is not None:
                 link.slots[row + STATE] = layout.OPEN
+                _note_wait(waited + monotonic_ns() - began, is_start=True)
         if row is None:
             return iterator
         if type(iterator) is GeneratorType:
@@ -191,18 +197,28 @@ def _counted_generator(batches: Generator[Any, Any, Any], row: int) -> Generator
 
 def _advance(produce: Function, argument: Any, row: int) -> Any:
     slots, began = link.slots, monotonic_ns()
-    slots[row + STATE] = layout.WAITING
+    slots[row + STATE], waited = layout.WAITING, slots[layout.WAITED_NS]
     try:
         batch = produce(argument)
     except BaseException as error:
         slots[row + STATE] = layout.EXHAUSTED if isinstance(error, StopIteration) else layout.OPEN
         slots[row + layout.EXHAUSTED_NS] = time_ns()
+        _note_wait(waited + monotonic_ns() - began, is_start=True)  # Workers end with the pass.
         hide_frame(error)
         raise
     slots[row + STATE] = layout.OPEN
-    slots[layout.WAITED_NS] += monotonic_ns() - began
+    _note_wait(waited + monotonic_ns() - began, is_start=not slots[row + IN_PASS])
+    for observer in batch_observers if argument is not None else ():
+        attempt(observer, argument, not slots[row + IN_PASS])
     slots[row + IN_PASS] += 1
     slots[row + TOTAL] += 1
     slots[row + LATEST] = slots[BATCHES] = slots[BATCHES] + 1
     slots[layout.BATCH_THREAD] = get_ident()
     return batch
+
+
+def _note_wait(total_ns: int, is_start: bool) -> None:
+    """A total, so that a loader around another one does not count the same wait again."""
+    if is_start:
+        link.slots[layout.STARTING_NS] += total_ns - link.slots[layout.WAITED_NS]
+    link.slots[layout.WAITED_NS] = total_ns

@@ -13,6 +13,7 @@ from .collectives import collectives
 from .crashes import crash_log
 from .gpu import gpu
 from .link import addresses, link
+from .timing import timing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -86,7 +87,11 @@ class Responder:
 
     def _act_on(self, request: bytes) -> None:
         attempt(collectives.count)
-        if request == layout.SNAPSHOT:
+        if request in (layout.COUNT, layout.NAME, layout.POLL_GPU):
+            attempt(timing.sample)
+        if request == layout.POLL_GPU:
+            attempt(gpu.poll)
+        elif request == layout.SNAPSHOT:
             attempt(collectives.report)
             has_gpu = bool(attempt(cuda.is_initialized))
             attempt(threads.report, rank_variables(), has_gpu)

@@ -168,11 +168,24 @@ def _key_table(dataset: Any) -> Any:
     return indices if is_last else ()
 
 
+def _users_key(dataset: Any, key: Any) -> Any:
+    while forward := _forwarders.get(getattr(type(dataset), "__getitem__", None)):
+        dataset, key = forward(dataset, key)
+    return key
+
+
+def described_key(dataset: Any, key: Any) -> str:
+    """An object that is neither a number nor text may hold the sample itself."""
+    key = attempt(_users_key, dataset, key)
+    number = attempt(range(1 << 62).__getitem__, key) if hasattr(key, "__index__") else None
+    is_plain = type(key) in (int, str)
+    return repr(key if is_plain else f"<{type(key).__name__}>" if number is None else number)
+
+
 def _publish(dataset: Any, key: Any) -> None:
     """Publish the key that the user's own __getitem__ will receive."""
     try:
-        while forward := _forwarders.get(getattr(type(dataset), "__getitem__", None)):
-            dataset, key = forward(dataset, key)
+        key = _users_key(dataset, key)
         if not isinstance(key, (str, tuple, list)):
             link.slots[KEY] = key
             link.slots[KEY_LENGTH] = 0

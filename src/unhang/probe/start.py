@@ -7,16 +7,18 @@ import sys
 
 from ..compat import distributed
 from ..compat.patching import attempt
-from . import activity, joining, loaders, restarts, samples, stacks
+from . import activity, joining, layout, loaders, restarts, samples, stacks
 from .collectives import collectives
 from .crashes import crash_log
 from .endings import endings
 from .files import files
+from .finite import FiniteCheck
 from .gpu import gpu
 from .imports import ImportWatcher
 from .inherited import inherited
 from .link import addresses, link
 from .responder import rank_variables, responder
+from .timing import timing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -72,6 +74,7 @@ def _start_over(supervisors: list[str]) -> None:
     activity.forget()
     files.forget()
     gpu.forget()
+    timing.forget()
     _connect(supervisors, forked=True)
 
 
@@ -82,6 +85,8 @@ def _watch_torch(torch: Any) -> None:
         ("workers", samples.watch_workers),
         ("loaders", lambda: loaders.watch_loaders(torch.utils.data)),
     ]
+    if layout.FINITE_VARIABLE in os.environ:
+        features.append(("losses and weights", FiniteCheck(torch).install))
     if distributed.c10d() is not None:
         features.append(("collectives", collectives.watch_groups))
         features.append(("sends and receives", collectives.watch_transfers))
@@ -90,6 +95,7 @@ def _watch_torch(torch: Any) -> None:
         if attempt(_succeeds, watch) is None:
             link.send("limit", {"cannot_see": name})
     attempt(gpu.watch_memory)
+    attempt(timing.watch_collections)
     link.send("versions", {"torch": str(torch.__version__), "Python": sys.version.split()[0]})
     responder.start()
     __import__(f"{__package__}.bridge")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from unhang.diagnose.causes import warning
 from unhang.diagnose.causes.catalogue import CAUSES
 from unhang.diagnose.causes.cause import Cause, Fix
 from unhang.diagnose.specific.diagnosis import Diagnosis
@@ -12,13 +13,15 @@ from unhang.diagnose.specific.table import DIAGNOSES
 _INTRODUCTION = """\
 # Causes
 
-Every verdict names one of these. Where the evidence says more, it gives the fix of a narrower case,
-with the job's own values for the words in capitals. `make docs` writes this page from the code.
+Every verdict and warning names one of these. Where the evidence says more, it gives the fix of a
+narrower case, with the job's own values for the words in capitals.
+`make docs` writes this page from the code.
 """
 
 
 def causes_page() -> str:
-    return "\n".join([_INTRODUCTION, *(_section(CAUSES[name]) for name in sorted(CAUSES))])
+    causes = sorted([*CAUSES.values(), *warning.CAUSES], key=lambda cause: cause.id)
+    return "\n".join([_INTRODUCTION, *map(_section, causes)])
 
 
 def _section(cause: Cause) -> str:

@@ -17,11 +17,14 @@ _ROWS, _EVIDENCE, _WIDEST = 5, 4, 100
 
 def render(verdict: Verdict, width: int = _WIDEST, bold: bool = False) -> str:
     headline = f"unhang: {verdict.summary.rstrip('.')}  ({verdict.cause}, {verdict.confidence})"
+    headline = f"unhang: {verdict.outcome}" if verdict.outcome == verdict.summary else headline
     heading = _wrapped(headline, width, "", "        ")
     slurm = (
         [f"Slurm job {verdict.slurm_job}, on {verdict.slurm_nodes}."] if verdict.slurm_job else []
     )
+    opening = verdict.outcome not in (None, verdict.summary)
     sections = [
+        _wrapped(f"unhang: {verdict.outcome}", width, "", "        ") if opening else [],
         [f"\x1b[1m{line}\x1b[0m" for line in heading] if bold else heading,
         _source(verdict.source, width),
         _table(verdict.activities),
@@ -36,7 +39,8 @@ def render(verdict: Verdict, width: int = _WIDEST, bold: bool = False) -> str:
             for number, fix in enumerate(verdict.fixes, 1)
             for line in _wrapped(fix, width, f"  {number}. ", "     ")
         ],
-        _attempts(verdict, width),
+        _history(verdict.history, width) or _attempts(verdict, width),
+        *_warnings(verdict, width),
     ]
     return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
 
@@ -81,6 +85,20 @@ def _source(lines: tuple[Quote, ...], width: int) -> list[str]:
     widest = max(map(len, places), default=0)
     rows = (f"  {place:{widest}}   {text}" for place, text in zip(places, texts, strict=False))
     return [wording.shortened(row, width) for row in rows]
+
+
+def _history(lines: tuple[str, ...], width: int) -> list[str]:
+    hidden = f"... and {len(lines) - 4} more, in timeline.jsonl"
+    shown = lines if len(lines) <= _ROWS else (*lines[:2], hidden, *lines[-2:])
+    return [line for text in shown for line in _wrapped(text, width, "  ", "      ")]
+
+
+def _warnings(verdict: Verdict, width: int) -> list[list[str]]:
+    """Where nothing has failed, the weightiest is shown whole."""
+    whole = verdict.warnings[:1] if verdict.cause == "none" else ()
+    rest = (f"Warning: {it.summary} ({it.cause})" for it in verdict.warnings[len(whole) :])
+    lines = [line for text in rest for line in _wrapped(text, width, "  ", "      ")]
+    return [*(render(warning, width).splitlines() for warning in whole), lines]
 
 
 def _attempts(verdict: Verdict, width: int) -> list[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import json
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
@@ -20,6 +22,18 @@ _MEASURES: tuple[Callable[[RankStatus], float], ...] = (
     lambda rank: -rank.peer_wait,  # Whoever waits least is whom the others wait for.
     lambda rank: _memory(rank),
 )
+
+
+def to_json(nodes: Sequence[Status]) -> str:
+    ranks = sorted((rank for node in nodes for rank in node.ranks), key=lambda rank: rank.rank)
+    shown = {
+        "format": 1,
+        "running": bool(nodes),
+        "progress": next((node.progress for node in nodes if node.progress), ""),
+        "ranks": list(map(dataclasses.asdict, ranks)),
+        "incidents": sorted(text for node in nodes for text in node.incidents),
+    }
+    return json.dumps(shown, indent=2)
 
 
 def render(nodes: Sequence[Status], height: int) -> RenderableType:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import random
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,14 +12,16 @@ from unhang.collect.gpu.watch import Sources
 from unhang.collect.live import losses, messages
 from unhang.collect.live.job import LiveJob
 from unhang.collect.live.snapshot import Request
+from unhang.evidence.timeline import Event
 from unhang.supervise.launch import teardown
 from unhang.supervise.launch.command import CannotStart, Command
 from unhang.supervise.launch.standby import Standby
+from unhang.supervise.monitor import Monitor
 from unhang.supervise.observer import Observer
+from unhang.supervise.output import schedulers
 from unhang.supervise.output.announcer import Announcer
 from unhang.supervise.output.console import Console
 from unhang.supervise.output.run_folder import RunFolder
-from unhang.supervise.output.status import StatusMonitor
 from unhang.supervise.policy import state as actions
 from unhang.supervise.policy.state import Action, Observation, Options, Phase, State
 from unhang.supervise.policy.step import step
@@ -35,12 +38,15 @@ class Loop:
         console: Console,
         requeue: Callable[[], None] | None,
         sources: Sources,
+        metrics_file: Path | None,
     ) -> None:
         self._command, self._job, self._console, self._requeue = command, job, console, requeue
         self._folder = RunFolder(run_dir, console.note)
         self._observer = Observer(job, self._folder.path, sources)
         self._announcer = Announcer(console)
-        self._status = StatusMonitor(job, self._folder.path, console)
+        self._monitor = Monitor(job, self._folder, console, metrics_file)
+        if console.alerts is not None:
+            console.alerts.job_id = schedulers.job_id(self._folder.path)
         self._standby = Standby(command, job, console.note)
         self._is_launched = True
         job.hub.wake_on(command.signals.wake_fd)
@@ -53,21 +59,33 @@ class Loop:
                     self._wait_a_tick(state)
                 before, seen = state, self._observe(state)
                 state, todo = step(state, seen, time.monotonic())
+                events = self._monitor.record(before, state, seen, todo, self._observer.node)
                 for action in todo:
                     self._carry_out(action, before, seen)
-                self._status.tick(state, self._observer.node)
+                self._tell_of(events, state, seen)
+                self._monitor.tick(state, seen, self._observer.node)
                 if options.standby and state.phase is not Phase.OVER:
                     is_well = state.phase is Phase.RUNNING and not seen.has_failures
                     is_wanted = is_well and state.restarts < options.restarts
                     self._standby.tick(state.first_step_at is not None, is_wanted)
         finally:
             self._standby.stop()
-            self._status.close()
+            self._monitor.close()
             self._folder.close(options.timing.output_s)
         return state
 
+    def _tell_of(self, events: list[Event], state: State, seen: Observation) -> None:
+        for event in events:
+            if event.event in ("restart", "end") and 0 in (seen.own_ranks or (0,)):
+                last = dataclasses.replace(
+                    state.attempts[-1].verdict, warnings=self._monitor.warnings
+                )
+                self._console.tell_of(event, last)
+
     def _wait_a_tick(self, state: State) -> None:
-        seconds = _SNAPSHOT_TICK_S if self._observer.is_taking_snapshot else state.timing.tick_s
+        # At even ticks, the samples could meet every step at the same point.
+        seconds = state.timing.tick_s * random.uniform(0.8, 1.2)
+        seconds = _SNAPSHOT_TICK_S if self._observer.is_taking_snapshot else seconds
         deadline = time.monotonic() + (_HURRIED_TICK_S if state.kill_reason else seconds)
         changes = self._job.hub.changes
         while self._command.status is None and (left := deadline - time.monotonic()) > 0:
@@ -99,7 +117,8 @@ class Loop:
         if status is not None:
             signals.stop()
             self._take_last_words(state.timing.tick_s)
-            ending = messages.ending_of(status, time.time(), self._job.hub.host.killed_lately())
+            known = status if self._command.is_status_known else None
+            ending = messages.ending_of(known, time.time(), self._job.hub.host.killed_lately())
             first = state.interruption or (
                 signals.latest if signals.latest != state.signal else None
             )

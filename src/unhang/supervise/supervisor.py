@@ -29,12 +29,15 @@ class Settings:
     nvml: bool = True
     ras: bool = True
     standby: bool = False
+    check_finite: bool = False
+    metrics_file: Path | None = None
 
     @property
     def variables(self) -> dict[str, str]:
         wanted = {
             layout.RESTARTS_VARIABLE: self.restarts or self.requeue,
             layout.STANDBY_VARIABLE: self.standby,
+            layout.FINITE_VARIABLE: self.check_finite,
         }
         return {name: "1" for name, is_wanted in wanted.items() if is_wanted}
 
@@ -56,14 +59,7 @@ def supervise(settings: Settings, console: Console) -> Outcome:
     except Exception as error:
         _give_up(console, error)
     command.start()
-    verdict, exit_code = None, None
-    if job is not None:
-        try:
-            verdict, exit_code = _watch(settings, command, job, console)
-        except Exception as error:
-            _give_up(console, error)
-        finally:
-            job.hub.close()
+    verdict, exit_code = (None, None) if job is None else watch(settings, command, job, console)
     if exit_code is None:
         command.wait()
         exit_code = command.exit_code
@@ -71,7 +67,20 @@ def supervise(settings: Settings, console: Console) -> Outcome:
     return Outcome(exit_code, verdict, exit_code == 128 + signal.SIGINT and command.was_signalled)
 
 
-def _watch(
+def watch(
+    settings: Settings, command: Command, job: LiveJob, console: Console
+) -> tuple[Verdict | None, int | None]:
+    """The last verdict and the exit code, unless unhang itself has failed."""
+    try:
+        return _loop(settings, command, job, console)
+    except Exception as error:
+        _give_up(console, error)
+        return None, None
+    finally:
+        job.hub.close()
+
+
+def _loop(
     settings: Settings, command: Command, job: LiveJob, console: Console
 ) -> tuple[Verdict, int]:
     # The engine is imported only now, while the job is starting.
@@ -81,7 +90,9 @@ def _watch(
 
     runs_python = os.path.basename(settings.command[0]).startswith("python")
     sources = Sources(settings.nvml, settings.ras)
-    loop = Loop(command, job, settings.run_dir, console, settings.requeue, sources)
+    loop = Loop(
+        command, job, settings.run_dir, console, settings.requeue, sources, settings.metrics_file
+    )
     options = Options(settings.kill_after, settings.restarts, runs_python, standby=settings.standby)
     state = loop.run(options)
     return state.attempts[-1].verdict, state.exit_code

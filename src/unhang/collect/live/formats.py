@@ -62,6 +62,13 @@ _REQUIRED: dict[str, dict[str, Any]] = {
     "limit": {"cannot_see": str},
     "loader": {"row": _Row, "name": str, "times_out": bool},
     "lost": {"pid": int, "died": bool, "stack": list[Any], "dump": str},
+    "non-finite": {
+        "step": _Count,
+        "what": Literal["loss", "weight"],
+        "frames": _Stack,
+        "keys": list[_Text],
+        "batches": _Count,
+    },
     "obstacle": {"name": str, "reason": str},
     "read": {"path": _Text},
     "reaped": {"pid": int, "status": _Status},
@@ -69,6 +76,8 @@ _REQUIRED: dict[str, dict[str, Any]] = {
     "repeats": {"rows": list[int]},
     "replaced": {"pid": int},
     "rescue": {"state": Literal["ready", "saving", "over"]},
+    "sampled": {"number": _Count, "frames": _Stack},
+    "saved non-finite": {"step": _Count},
     "skipped": {"key": _Text},
     "spawned": {"index": int},
     "stack": {"frames": _Stack},
@@ -82,6 +91,7 @@ _REQUIRED: dict[str, dict[str, Any]] = {
     "wrote": {"path": _Text, "how": Literal["write", "append", "rename"], "steps": _Count},
 }
 _OPTIONAL: dict[str, dict[str, Any]] = {
+    "cell": {"text": str},
     "exiting": {"frames": list[Any], "error": _Chain | None},
     "gpu": {"entries": list[Body] | None},
     "hello": {"memfd": tuple[int, int, int]},

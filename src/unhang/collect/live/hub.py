@@ -35,6 +35,7 @@ _LIMITS = {
         "count collectives, but not compare them between ranks."
     ),
     "too large": "A process's report of its {kind} was too large to send, and is left out.",
+    "unchecked": "--check-finite cannot read this job's losses or weights, and has stopped.",
     "unrecorded": (
         "{variable} turns torch's Flight Recorder off. Collectives still count as progress, but "
         "unhang cannot compare them between ranks, or prove a deadlock from them."

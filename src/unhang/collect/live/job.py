@@ -143,12 +143,6 @@ class LiveJob:
         ranks = (peer for peer, part in self.parts.items() if part.trains)
         return any(not peer.alive or peer.told.get("exiting", {}).get("error") for peer in ranks)
 
-    def count_collectives(self, with_names: bool) -> None:
-        """The counts arrive by the next tick."""
-        for peer in self.parts:
-            if "joined" in peer.told:
-                peer.ask(layout.NAME if with_names else layout.COUNT)
-
     def start_snapshot(self, request: Request) -> PendingSnapshot:
         def evidence(answered: set[Peer]) -> Evidence:
             self._refresh()  # An answer may have told us a rank.

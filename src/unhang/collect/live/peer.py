@@ -13,10 +13,11 @@ import time
 from collections import deque
 from typing import Any
 
-from unhang.collect import faultdump, procfs
+from unhang.collect import faultdump, procfs, source
 from unhang.collect.live import echoes, formats
 from unhang.collect.live.last_words import LastWords
 from unhang.collect.live.writes import OpenWrites
+from unhang.evidence.facts import Frame, Stack
 from unhang.probe import layout
 
 Body = formats.Body
@@ -39,6 +40,7 @@ class Peer:
         self.loaders: dict[int, Body] = {}
         self.imports: list[Body] = []  # Of libraries, under --standby.
         self.cells: dict[str, int] = {}
+        self.stacks: dict[int, Stack] = {}  # Those that it has sampled, by their numbers.
         self.worker_id: int | None = None
         self.map = bytes(layout.MAP_BYTES)
         self.unanswered = 0
@@ -141,6 +143,11 @@ class Peer:
             self.loaders[body["row"]] = body
         elif kind == "cell":
             self.cells[body["file"]] = body["number"]
+            source.remember_cell(body["file"], body.pop("text", ""))
+        elif kind == "sampled":
+            self.stacks[body["number"] % layout.STACKS_KEPT] = tuple(
+                Frame(*f) for f in body["frames"]
+            )
         elif kind == "import" and body["number"] == len(self.imports):  # None after a lost one.
             self.imports.append(body)
         elif kind == "answered":

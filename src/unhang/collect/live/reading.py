@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import time
 from dataclasses import dataclass, field
 
@@ -95,7 +94,8 @@ class Reading:
         """The job's processes that have no probe."""
         found = {}
         apart = {*self._peers, *self._held, *(p for h in self._held for p in procfs.descendants(h))}
-        others = [pid for pid in procfs.descendants(os.getpid()) if pid not in apart]
+        pids = (it.pid for it in procfs.job_processes() if it.pid not in apart)
+        others = [pid for pid in pids if (known := procfs.status(pid)) and not known.dying]
         for pid in others[:_MOST_PROGRAMS]:
             status, ancestors = procfs.status(pid), tuple(procfs.ancestors(pid))
             above = (self._members[each].process for each in ancestors if each in self._members)

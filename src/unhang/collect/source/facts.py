@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from unhang.collect.background import Background
-from unhang.collect.source import project
+from unhang.collect.source import files, project
 from unhang.collect.source.branches import Outline
 from unhang.evidence.facts import Evidence, Frame, Process
 from unhang.evidence.frames import owner_of
@@ -34,14 +34,23 @@ def added_to(evidence: Evidence) -> Evidence:
     has_ranks = (evidence.world_size or 1) > 1
 
     def read() -> tuple[Source, ...]:
-        files = (f for f in sorted(frames)[:_MOST_FILES] if project.is_unchanged(f, began_at))
+        known = (f for f in sorted(frames)[:_MOST_FILES] if project.is_unchanged(f, began_at))
         with contextlib.suppress(RecursionError):
             return _sources(
-                frozenset(f for file in files for f in frames[file]), began_at, has_ranks
+                frozenset(f for file in known for f in frames[file]), began_at, has_ranks
             )
         return ()
 
-    return dataclasses.replace(evidence, sources=_reader.result(read, _PATIENCE_S, ()))
+    cells = [
+        _of_cell(file, frames.pop(file)) for file in sorted(frames.keys() & files.cells.keys())
+    ]
+    found: tuple[Source, ...] = _reader.result(read, _PATIENCE_S, ())
+    return dataclasses.replace(evidence, sources=(*found, *cells))
+
+
+def _of_cell(file: str, frames: set[Frame]) -> Source:
+    texts = {str(frame.line): files.line(frame).rstrip() for frame in frames}
+    return Source(file, {n: without_secrets(text)[:_LONGEST_LINE] for n, text in texts.items()})
 
 
 def _frames(process: Process) -> Iterator[Frame]:
@@ -59,8 +68,8 @@ def _frames(process: Process) -> Iterator[Frame]:
 
 
 @functools.lru_cache(maxsize=2)
-def _outline(files: tuple[str, ...], since: float) -> Outline:
-    return Outline(project.parse(files, since))
+def _outline(paths: tuple[str, ...], since: float) -> Outline:
+    return Outline(project.parse(paths, since))
 
 
 @functools.lru_cache(maxsize=4)

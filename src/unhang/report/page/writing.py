@@ -13,7 +13,7 @@ from unhang.diagnose.job import stack
 from unhang.diagnose.verdict import Verdict
 from unhang.evidence.facts import Evidence, Frame, Process, Stack
 from unhang.evidence.text import printable, without_secrets
-from unhang.report.page import picture, timeline
+from unhang.report.page import chart, picture, timeline
 
 _STACKS = 24
 
@@ -39,6 +39,8 @@ def render(verdict: Verdict, evidence: Evidence) -> str:
         verdict=verdict,
         picture=picture.draw(verdict, evidence),
         layout=picture,
+        chart=chart.draw(evidence.timeline),
+        parts=chart.PARTS,
         timeline=timeline.draw(verdict, evidence),
         stacks=_stacks(verdict, evidence.before or evidence),
         environment=sorted(evidence.host.environment.items()),

@@ -14,6 +14,7 @@ from unhang.diagnose.job import is_loading
 from unhang.diagnose.verdict import Verdict
 from unhang.evidence import stored
 from unhang.evidence.facts import Evidence, Process
+from unhang.evidence.timing import NonFinite
 
 FORMAT = 1
 MOST_BYTES, REPORT_BYTES = 1 << 20, 1 << 17
@@ -48,6 +49,8 @@ class Heartbeat(Header):
     has_worked: bool = False
     saved_at: float | None = None
     saved_steps: int = 0
+    warnings: tuple[Verdict, ...] = ()  # Those that the leader has yet to announce.
+    non_finite: tuple[NonFinite, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class Lead(Header):
     has_failed: bool = False
     state: Literal["running", "done", "ending"] = "running"
     no_restart_reason: str | None = None
+    waits: tuple[float, float] | None = None  # The least and the usual, of all ranks.
+    warnings: tuple[Verdict, ...] = ()
 
 
 def packed(post: object) -> bytes:

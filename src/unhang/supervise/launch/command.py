@@ -59,7 +59,7 @@ class Command:
         self.signals = Forwarder()
         self.address: str | None = None  # The hub's.
         self.status: int | None = None  # As waitpid gives it, once the command has ended.
-        self.pid = 0
+        self.pid, self.is_status_known = 0, True
 
     @property
     def exit_code(self) -> int:

@@ -50,6 +50,9 @@ class Forwarder:
     def start(self, job: int) -> None:
         self._job = job
         self._witness = self._new_witness()
+        self.listen()
+
+    def listen(self) -> None:
         if not self._thread.is_alive():
             self._thread.start()
 

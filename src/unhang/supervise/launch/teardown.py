@@ -1,4 +1,4 @@
-"""Ends processes of the job. Only our own descendants are ever signalled."""
+"""Ends processes of the job. No other is ever signalled."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def is_alive(pid: int) -> bool:
 
 
 def _alive(spared: Collection[int] = ()) -> list[psutil.Process]:
-    descendants = psutil.Process().children(recursive=True)
+    descendants = procfs.job_processes()
     left_out = {*spared, *(pid for each in spared for pid in procfs.descendants(each))}
     return [p for p in descendants if p.pid not in left_out and is_alive(p.pid)]
 

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import importlib
+import json
 import logging
+import os
 import re
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from unhang.collect.background import Background
+from unhang.diagnose.verdict import Verdict
 
 _LAST_WAIT_S, _WAITING = 2, 32
+_FOR_PROGRAMS = ("restart", "end")  # A person has had the verdict, and needs no second message.
 
 
 class CannotNotify(Exception):
@@ -32,19 +37,41 @@ class Alerts:
                 raise CannotNotify(f"--notify: Apprise cannot use {scheme} URL")
         self._complain: Callable[[str], None] | None = complain
         self._sender = Background(_WAITING)
+        self.job_id = ""
+        # Only Apprise's target for plain JSON takes more fields.
+        self._plain = {id(it): it.payload_extras for it in self._targets if _is_json(it)}
 
-    def send(self, title: str, body: str) -> None:
-        self._sender.submit(lambda: self._deliver(title, body))
+    def send(
+        self,
+        title: str,
+        body: str,
+        event: str,
+        verdict: Verdict | None = None,
+        more: Mapping[str, object] | None = None,
+    ) -> None:
+        fields = {"time": time.time(), **(more or {})}
+        fields |= json.loads(verdict.to_json()) if verdict else {}
+        fields |= {"event": event, "job_id": self.job_id, "host": os.uname().nodename}
+        self._sender.submit(lambda: self._deliver(title, body, fields))
 
     def close(self) -> None:
         if not self._sender.drain(_LAST_WAIT_S):
             self._fail()
 
-    def _deliver(self, title: str, body: str) -> None:
-        if not self._targets.notify(title=title, body=body, body_format="text"):
+    def _deliver(self, title: str, body: str, fields: dict[str, Any]) -> None:
+        is_for_all = fields["event"] not in _FOR_PROGRAMS
+        targets = [it for it in self._targets if is_for_all or id(it) in self._plain]
+        for target in filter(_is_json, targets):
+            target.payload_extras = fields | self._plain[id(target)]
+        chosen = type(self._targets)(targets)
+        if targets and not chosen.notify(title=title, body=body, body_format="text"):
             self._fail()
 
     def _fail(self) -> None:
         complain, self._complain = self._complain, None
         if complain is not None:
             complain("--notify: a message could not be delivered.")
+
+
+def _is_json(target: object) -> bool:
+    return type(target).__name__ == "NotifyJSON"

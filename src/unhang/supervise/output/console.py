@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import time
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from unhang.collect.background import Background
 from unhang.diagnose.verdict import Verdict, gist
+from unhang.evidence.timeline import Event, line
 from unhang.supervise.output import schedulers
 from unhang.supervise.policy.timing import TIMING
 
@@ -36,7 +38,8 @@ class Console:
         if self.alerts is not None and gist(verdict) != self._sent:
             self._sent = gist(verdict)
             title = f"unhang on {os.uname().nodename}: {verdict.cause}"
-            self.alerts.send(title, text.render(verdict))
+            kind = "stall" if verdict.progress == "stalled" else "failure"
+            self.alerts.send(title, text.render(verdict), kind, verdict)
 
     def note(self, words: str, is_alert: bool = False) -> None:
         from unhang.report import text
@@ -44,11 +47,31 @@ class Console:
         self._write(lambda stream: text.note(words, stream))
         if is_alert and self.alerts is not None:
             self._sent = None
-            self.alerts.send(f"unhang on {os.uname().nodename}", words)
+            self.alerts.send(f"unhang on {os.uname().nodename}", words, "note")
 
-    def warn_of_shortage(self, words: str) -> None:
+    def warn(self, warning: Verdict) -> None:
+        from unhang.report import text
+
+        if self.alerts is not None:
+            title = f"unhang on {os.uname().nodename}: {warning.cause}"
+            self.alerts.send(title, text.render(warning), "warning", warning)
+        if warning.cause.startswith("host."):
+            self._warn_of_shortage(" ".join((warning.summary, *warning.fixes)))
+        else:
+            self._write(lambda stream: text.show(warning, stream, lead="\n"))
+
+    def tell_of(self, event: Event, verdict: Verdict) -> None:
+        """A restart, with the verdict of the attempt before it, or the end."""
+        if self.alerts is not None:
+            title, fields = (
+                f"unhang on {os.uname().nodename}: {event.event}",
+                json.loads(line(event)),
+            )
+            self.alerts.send(title, verdict.summary, event.event, verdict, fields)
+
+    def _warn_of_shortage(self, words: str) -> None:
         """Out of memory, Kubernetes kills us with the job, and then it is too late for words."""
-        self.note(words, is_alert=True)
+        self.note(words)
         if (path := self.termination_log) is not None:
             lines = [f"unhang, at {time.strftime('%F %T')}: {words}"]
             self._log_writer.submit(lambda: schedulers.add_to_termination_log(path, lines))

@@ -18,6 +18,7 @@ from unhang.evidence.facts import Evidence
 
 _INCIDENTS_KEPT, _WRITES_WAITING = 20, 128
 _INCIDENT = re.compile(r"incident-(\d+)(?:-rank\d+)?\.json")
+_OURS = re.compile(rf"{_INCIDENT.pattern}|verdict\.json|timeline(-rank\d+)?\.jsonl|\.nodes")
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -50,6 +51,8 @@ class RunFolder:
         self._first = self._incident = 1
         self._in_use = False
         self._attempts: list[Verdict] = []
+        self._latest: Verdict | None = None
+        self._warnings: tuple[Verdict, ...] = ()
         self._kept: set[int] = set()
         self._writer = Background()
         # If the folder falls behind, it is the oldest that are dropped.
@@ -60,18 +63,27 @@ class RunFolder:
         """An incident lasts from one verdict of "none" to the next, and has one file."""
         if self._attempts:
             verdict = dataclasses.replace(verdict, attempts=(*self._attempts, verdict))
-        self._later(lambda: self._save(verdict, evidence))
+        self._latest = verdict = dataclasses.replace(verdict, warnings=self._warnings)
+        self.later(lambda: self._save(verdict, evidence))
+
+    def save_warnings(self, warnings: tuple[Verdict, ...]) -> None:
+        """They stay in every later verdict."""
+        self._warnings = warnings
+        if self._latest is not None:
+            verdict = dataclasses.replace(self._latest, warnings=warnings)
+            self.later(lambda: self._write_verdict(verdict))
 
     def leave_attempt(self, verdict: Verdict) -> None:
         """Its verdict and its evidence stay, however many follow."""
         self._attempts.append(verdict)
-        self._later(lambda: self._kept.add(self._incident))
+        self.later(lambda: self._kept.add(self._incident))
 
     def close(self, seconds: float) -> None:
         if not self._writer.drain(seconds):
             self._failed("it does not answer")
 
-    def _later(self, write: Callable[[], None]) -> None:
+    def later(self, write: Callable[[], None]) -> None:
+        """In the folder's thread, after what was given before."""
         self._unwritten.append(write)
         self._writer.submit(self._catch_up)
 
@@ -91,14 +103,17 @@ class RunFolder:
         numbers = [int(match[1]) for match in map(_INCIDENT.fullmatch, names) if match]
         self._first = self._incident = max(numbers, default=0) + 1
         # A folder that holds anything else is not ours to change.
-        if len(numbers) == len(set(names) - {"verdict.json", ".nodes"}):
+        if all(map(_OURS.fullmatch, names)):
             with contextlib.suppress(OSError):
                 self.path.chmod(0o700)
         if hidden_from_git and not (self.path.parent / ".gitignore").exists():
             (self.path.parent / ".gitignore").write_text("*\n")
 
+    def _write_verdict(self, verdict: Verdict) -> None:
+        replace_file(self.path / "verdict.json", verdict.to_json().encode())
+
     def _save(self, verdict: Verdict, evidence: Evidence | None) -> None:
-        self._try(lambda: replace_file(self.path / "verdict.json", verdict.to_json().encode()))
+        self._try(lambda: self._write_verdict(verdict))
         if verdict.cause == "none":
             self._incident += self._in_use
             self._in_use = False

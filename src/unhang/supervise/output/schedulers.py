@@ -72,3 +72,8 @@ def _slurm(*command: str) -> str:
         check=True,
     )
     return done.stdout.strip()
+
+
+def job_id(run_dir: Path) -> str:
+    """The scheduler's, or else the name of the run folder."""
+    return os.getenv("SLURM_JOB_ID") or os.path.basename(os.path.abspath(run_dir))

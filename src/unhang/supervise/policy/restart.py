@@ -74,15 +74,20 @@ def _same_place(earlier: Attempt, last: Attempt) -> str | None:
     return None
 
 
-def account(attempts: Sequence[Attempt]) -> str:
-    """Lost is the time from a failed attempt's last checkpoint to the next attempt's first step."""
+def lost_s(attempts: Sequence[Attempt]) -> float:
+    """The time from a failed attempt's last checkpoint to the next attempt's first step."""
     total, useful = attempts[-1].ended_at - attempts[0].began_at, 0.0
     for attempt in attempts:
         is_first = attempt is attempts[0]
         start = attempt.began_at if is_first else attempt.first_step_at or attempt.began_at
         end = attempt.ended_at if attempt.verdict.cause == "none" else attempt.saved_at
         useful += max((end or start) - start, 0)
+    return total - useful
+
+
+def account(attempts: Sequence[Attempt]) -> str:
+    total, lost = attempts[-1].ended_at - attempts[0].began_at, lost_s(attempts)
     return (
         f"{len(attempts)} attempts in {wording.duration(total)}: "
-        f"{wording.duration(total - useful)} lost, {useful / total:.0%} useful."
+        f"{wording.duration(lost)} lost, {1 - lost / total:.0%} useful."
     )
