@@ -48,12 +48,12 @@ def test_results_output_and_tracebacks_are_as_without_unhang(job):
         assert job.err.partition("\nunhang:")[0] == bare.stderr
 
 
-def test_a_healthy_job_hears_nothing_and_gets_one_private_write(job):
+def test_a_healthy_job_hears_nothing_and_gets_private_files(job):
     job.write("print(sum(1 for _ in DataLoader(Data(length=2000))))\n").start()
     written = until(lambda: list(job.run_dir.glob("verdict.json")))[0].stat()
     job.until_output("2000").wait().expect("none")
     assert (job.code, job.err) == (0, "")
-    assert [file.name for file in job.run_dir.iterdir()] == ["verdict.json"]
+    assert sorted(file.name for file in job.run_dir.iterdir()) == ["timeline.jsonl", "verdict.json"]
     assert stat.S_IMODE(job.run_dir.stat().st_mode) == 0o700
     assert stat.S_IMODE(written.st_mode) == 0o600
 

@@ -31,6 +31,7 @@ def line_of(job):
         ("for x in DataLoader(rows, 4): train(x); list(DataLoader(range(9)))", BATCH),
         ("import unhang\nfor x in unhang.DataLoader(rows, 4, num_workers=1): train(x)", BATCH),
         ("import unhang\nfor x in unhang.DataLoader(rows, 4): train(x)", BATCH),
+        ("for x, _ in zip(DataLoader(rows, 4), DataLoader(range(9))): train(x)", [*BATCH, 5]),
         (
             "import itertools\nfor x, _ in itertools.pairwise(DataLoader(rows, 4)): train(x)",
             [*BATCH, 32, 33, 34, 35],
@@ -51,6 +52,8 @@ for fused in False, True:
     scaler, own = torch.amp.GradScaler("cpu"), torch.optim.Adam(model.parameters(), fused=fused)
     for x in DataLoader(rows, 4):
         own.zero_grad(); scaler.scale(model(x).sum()).backward(); scaler.step(own); scaler.update()
+optimizer.zero_grad(); scaler.scale(model(torch.ones(1)).sum()).backward()
+scaler.scale(torch.tensor(torch.inf, requires_grad=True)).backward(); scaler.step(optimizer)
 train(torch.ones(1))
 (model.weight - model.weight.detach()).sqrt().sum().backward()
 optimizer.step()  # here

@@ -21,6 +21,14 @@ INSIDE = {
 LINES = {"work": 10, "data": 11, "saving": 12, "peers": 13, "gc": 14, "extra": 15}
 
 
+class Folder:
+    def __init__(self, path):
+        self.path = path
+
+    def later(self, write):
+        write()
+
+
 def looks(step, seconds, seed=0, gpu_busy=None):
     """`step(number)` gives the seconds of each part of that step."""
     chance, now, tick, polls, busy = random.Random(seed), 0.0, 0.0, 0, 0
@@ -103,6 +111,28 @@ def test_no_warning_for(steps):
     assert warnings(*steps, seconds=600) == []
 
 
+def test_a_standing_cost_hides_no_later_slowdown():
+    def step(number):
+        return {"work": 0.03, "gc": 0.02, "extra": 0.15 * (number > 2000)}
+
+    assert [it.cause for it in warnings(step, seconds=150)] == ["slow.gc", "slow.step"]
+
+
+def test_a_file_of_the_users_own_is_no_timeline_of_ours(tmp_path):
+    (tmp_path / "timeline.jsonl").write_text('{"mine": 1}')
+    Timeline(Folder(tmp_path)).add(timeline.Event(0, "start"))
+    assert (tmp_path / "timeline.jsonl").read_text() == '{"mine": 1}'
+    assert len(timeline.parse((tmp_path / "timeline-2.jsonl").read_bytes())) == 1
+
+
+def test_a_node_that_starts_late_takes_nothing_from_the_timeline(tmp_path):
+    first, late = Timeline(Folder(tmp_path)), Timeline(Folder(tmp_path))
+    for node, kind in (first, "start"), (first, "stall"), (late, "start"), (first, "end"):
+        node.add(timeline.Event(0, kind))
+    events = timeline.parse((tmp_path / "timeline.jsonl").read_bytes())
+    assert [it.event for it in events] == ["start", "stall", "end"]
+
+
 def test_a_host_that_waits_while_its_gpu_works_costs_nothing():
     assert warnings(each(data=0.05), gpu_busy=0.97) == []
     (found,) = warnings(each(data=0.1), gpu_busy=0.45)
@@ -125,20 +155,15 @@ def test_threads_that_wait_for_cpus(cpu, words):
 
 def test_a_nan_is_laid_at_the_first_loss_and_never_at_shared_weights():
     spread = [NonFinite(rank, 7, "weight") for rank in (0, 2)]
-    found = numerics.warning([*spread, NonFinite(3, 8, "loss"), NonFinite(1, 7, "loss", keys=(4,))])
+    losses = NonFinite(3, 8, "loss"), NonFinite(1, 7, "loss", keys=(4,))
+    found = numerics.warning([*spread, *losses], has_peers=True)
     assert [(it.rank, it.sample) for it in found.culprits] == [(1, 4)]
-    assert numerics.warning([*spread, NonFinite(1, 8, "loss")]).culprits == ()
+    assert numerics.warning([spread[0], losses[0]], has_peers=True).culprits == ()
 
 
 def test_memory_and_the_timeline_stay_flat_over_a_million_steps(tmp_path, monkeypatch):
-    class Folder:
-        path = tmp_path
-
-        def later(self, write):
-            write()
-
     monkeypatch.setattr("time.time", lambda: 0)
-    ledger, record, sizes = Ledger(), Timeline(Folder()), []
+    ledger, record, sizes = Ledger(), Timeline(Folder(tmp_path)), []
     record.add(timeline.Event(0, "start"))
     tracemalloc.start()
     for tick in range(100_000):  # Ten steps in each, and ever new lines.

@@ -75,6 +75,8 @@ def job_processes() -> list[psutil.Process]:
     known = dict.fromkeys(it for it in _adopted if it.is_running())
     with contextlib.suppress(psutil.Error):
         known |= dict.fromkeys(_adopted[0].children(recursive=True))
+    for own in (us := psutil.Process()), *us.children(recursive=True):  # If it is a subreaper.
+        known.pop(own, None)
     _adopted[1:] = [it for it in known if it != _adopted[0]]
     return list(known)
 

@@ -23,7 +23,7 @@ def earliest(reports: Sequence[NonFinite]) -> list[NonFinite]:
     return sorted((it for it in reports if order(it) == first), key=lambda it: it.rank)
 
 
-def warning(reports: Sequence[NonFinite]) -> Verdict:
+def warning(reports: Sequence[NonFinite], has_peers: bool) -> Verdict:
     tied = earliest(reports)
     first, who = tied[0], wording.ranks(it.rank for it in tied)
     if first.what == "save":
@@ -34,11 +34,11 @@ def warning(reports: Sequence[NonFinite]) -> Verdict:
     what = "loss was first" if first.what == "loss" else "weights were first"
     summary = f"The {what} not finite in step {first.step}, on {who}{where}."
     evidence = [_batch(it) for it in tied[:2] if it.keys]
-    is_spread = first.what == "weight" and len(tied) > 1
+    is_spread = first.what == "weight" and has_peers
     if first.what == "weight":
         evidence.append("No loss before it was seen to be so: a gradient or the update was first.")
     if is_spread:
-        evidence.append("The ranks share their gradients, so it may have begun on any of them.")
+        evidence.append("If the ranks share their gradients, it may have begun on any of them.")
     return Verdict(
         NON_FINITE.id,
         "confirmed",
@@ -61,5 +61,5 @@ def _batch(report: NonFinite) -> str:
     shown = wording.shortened(", ".join(map(wording.key, keys)), 400)
     more = f" and {rest} more" if rest > 0 else ""
     if report.batches > 1:
-        return f"Rank {report.rank} reads ahead. Its last batches held the samples {shown}{more}."
+        return f"Rank {report.rank}'s last {report.batches} batches held the samples {shown}{more}."
     return f"Rank {report.rank}'s batch held the samples {shown}{more}."

@@ -33,6 +33,10 @@ _NO_LINE = (
     "Its Python code does nothing that the others' does not. Compare its batches' sizes, its GPU's "
     "clock and its host's load with theirs.",
 )
+_NOT_COMPARED = (
+    "The others are under other supervisors, so its lines were not compared with theirs. Look for "
+    "work that only it does, and compare its batches' sizes and its host's load with theirs.",
+)
 
 Lines = dict[Frame, float]
 
@@ -65,14 +69,16 @@ def warnings(accounts: Sequence[Account], of_all_nodes: Waits | None = None) -> 
         recent = [replace(it, blocks=it.blocks[-length:]) for it in accounts]
         return recent, of_all_nodes or Waits.of(share(it.blocks, "peers") for it in recent)
 
+    is_short_of_cpus, late = bool(found), list[Verdict]()
     for recent, waits in map(of_the_last, sorted({min(count, most) for most in HORIZONS})):
         # A rank that waits for others anyway would gain nothing.
         awaited = [it for it in recent if share(it.blocks, "peers") <= waits.least + _LEVEL]
         found += filter(None, (_own_cost(awaited, part) for part in _OWN_COSTS))
-        found = found or list(_late_ranks(awaited, recent, waits))
+        late += _late_ranks(awaited, recent, waits)
     recent, waits = of_the_last(FEWEST_BLOCKS)
     is_level = waits.usual - waits.least < _LARGE
-    return found or list(_slower_steps(recent) if is_level else ())
+    late = late or list(_slower_steps(recent) if is_level else ())
+    return found if is_short_of_cpus else found + late
 
 
 def _trimmed(blocks: Sequence[Block], value: Callable[[Block], float]) -> float:
@@ -131,12 +137,13 @@ def _late_ranks(
         others = [it for it in everyone if it not in culprits]
         theirs = [block for it in others for block in it.blocks]
         own, gain = [block for it in culprits for block in it.blocks], min(map(gap, culprits))
-        place = _most_added(own, theirs, gain)
+        place = _most_added(own, theirs, gain) if theirs else _only_large(own, gain)
         subject = wording.agreeing(wording.ranks(it.rank for it in culprits), "keeps", "keep")
         summary = f"{subject} the others waiting for {waits.usual:.0%} of the time"
         found = _warning(warning.RANK, summary, culprits, place, gain)
         waiting = tuple(it.rank for it in others)
-        yield replace(found, waiting_ranks=waiting, fixes=found.fixes if place else _NO_LINE)
+        fixes = (found.fixes if place else _NO_LINE) if theirs else _NOT_COMPARED
+        yield replace(found, waiting_ranks=waiting, fixes=fixes)
 
 
 def _slowdown(account: Account, blocks: Sequence[Block]) -> float | None:
@@ -209,6 +216,13 @@ def _foremost(lines: Counter[Frame]) -> Frame | None:
     """None where the time is spread over many."""
     places = (place for place, n in lines.most_common(1) if n >= max(lines.total() / 3, 3))
     return next(places, None)
+
+
+def _only_large(blocks: Sequence[Block], gain: float) -> Frame | None:
+    """The line, if only one takes enough of the time to account for the gain."""
+    lines = _samples(blocks)
+    large = [place for place, count in lines.items() if count >= gain / 2 * lines.total()]
+    return large[0] if len(large) == 1 else None
 
 
 def _most_added(blocks: Sequence[Block], usual: Sequence[Block], gain: float) -> Frame | None:

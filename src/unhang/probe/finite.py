@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _ANSWERS = 4096  # That may be on their way from the GPU.
 _LOSSES_IN_A_ROW = 100  # A loss scaler that skips so many steps will not recover.
-_READ_AHEAD, _KEYS = 4, 1024
+_READ_AHEAD, _LOADERS, _KEYS = 4, 16, 1024
 
 
 class _Check:
@@ -48,7 +48,9 @@ class FiniteCheck:
         self._pinned: Any = None
         self._count = self._bad_in_a_row = 0
         self._bad_loss: dict[str, Any] | None = None  # The latest since the last step.
-        self._pass = _Pass()  # The one that has given the last batch.
+        self._taken: dict[_Pass, int] = {}  # How many batches, since the last loss.
+        self._used: list[_Pass] = []
+        self._has_scaler = False
         self._were_finite: dict[tuple[int, Any], Any] = {}
 
     def install(self) -> None:
@@ -71,6 +73,7 @@ class FiniteCheck:
         observe(torch.autograd, "backward", before=backward)
         hooks.register_optimizer_step_pre_hook(before_step)
         hooks.register_optimizer_step_post_hook(after_step)
+        observe(torch.amp.GradScaler, "step", before=self._note_scaler)
         loading.remember_keys()
         loaders.batch_observers.append(self._note_batch)
 
@@ -88,12 +91,23 @@ class FiniteCheck:
 
     def _note_batch(self, iterator: Any, is_first: bool) -> None:
         own = vars(iterator)
-        self._pass = own["_unhang_pass"] = _Pass() if is_first else own.get("_unhang_pass", _Pass())
-        self._pass.batches.append(loading.last_keys(iterator))
+        latest = own["_unhang_pass"] = _Pass() if is_first else own.get("_unhang_pass", _Pass())
+        latest.batches.append(loading.last_keys(iterator))
+        self._taken[latest] = self._taken.pop(latest, 0) + 1
+        if len(self._taken) > _LOADERS:
+            del self._taken[next(iter(self._taken))]
+
+    def _note_scaler(self, scaler: Any, *_args: Any, **_kwargs: Any) -> None:
+        self._has_scaler |= scaler.is_enabled()
 
     def _about(self, step: int) -> dict[str, Any]:
-        frames = stacks.stack(sys._getframe())
-        return {"step": step, "batches": self._pass.in_use(), "frames": frames}
+        """A loader that has given many batches since the last loss was an evaluation's."""
+        if self._taken:
+            self._used = [each for each, count in self._taken.items() if count <= _READ_AHEAD]
+            self._taken = {}
+        batches = [batch for each in self._used for batch in each.in_use() or [(None, [])]]
+        known = batches if all(keys for _, keys in batches) else []
+        return {"step": step, "batches": known, "frames": stacks.stack(sys._getframe())}
 
     def _check_loss(self, tensors: Any) -> None:
         loss = tensors[0] if isinstance(tensors, (tuple, list)) and tensors else tensors
@@ -147,7 +161,8 @@ class FiniteCheck:
             if self._bad_in_a_row == _LOSSES_IN_A_ROW:
                 self._report("loss", self._bad_loss or about)
             return
-        if self._bad_loss and (is_bad or (kind == "weight" and self._bad_in_a_row)):
+        is_taken = kind == "weight" and not self._has_scaler  # Else perhaps on another loss.
+        if self._bad_loss and (is_bad or (is_taken and self._bad_in_a_row)):
             self._report("loss", self._bad_loss)
         elif is_bad:
             self._report("weight", about)
@@ -157,7 +172,7 @@ class FiniteCheck:
     def _report(self, what: str, about: dict[str, Any]) -> None:
         self._is_over, batches = True, about.pop("batches")
         keys = [(data, key) for data, own in batches for key in own][:_KEYS]
-        named = [samples.described_key(*each)[:100] for each in keys]
+        named = [samples.described_key(*each) for each in keys]
         link.send("non-finite", {**about, "what": what, "keys": named, "batches": len(batches)})
 
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
     from ..compat.patching import Function
 
-_BATCH_KEYS = 16
+_BATCH_KEYS, _LONGEST_KEY = 16, 120
 
 _forwarders: dict[object, Function] = {}
 _worker_pid = _failed_pid = 0
@@ -175,10 +175,10 @@ def _users_key(dataset: Any, key: Any) -> Any:
 
 
 def described_key(dataset: Any, key: Any) -> str:
-    """An object that is neither a number nor text may hold the sample itself."""
+    """Anything but a number or a short text may hold the sample itself."""
     key = attempt(_users_key, dataset, key)
     number = attempt(range(1 << 62).__getitem__, key) if hasattr(key, "__index__") else None
-    is_plain = type(key) in (int, str)
+    is_plain = type(key) is int or (type(key) is str and len(ascii(key)) <= _LONGEST_KEY)
     return repr(key if is_plain else f"<{type(key).__name__}>" if number is None else number)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import time
 from collections import Counter
@@ -24,8 +25,10 @@ class Timeline:
         self._began_at = self._spanned_at = time.time()
         self._sums: Counter[str] = Counter()
         # Only the folder's thread uses these.
-        self._events: list[Event] | None = None
-        self._written: Path | None = None
+        self._events: list[Event] = []
+        self._earlier = 0  # How many of them are of earlier runs.
+        self._wanted = self._path = Path()
+        self._size: int | None = None  # Of the file, as we have left it.
 
     def follow(self, first_rank: int) -> None:
         """The nodes of a job may share the folder."""
@@ -48,24 +51,33 @@ class Timeline:
             sums, self._sums, self._spanned_at = self._sums, Counter(), now
             self.add(Event(now, "steps", attempt, step, **sums))  # type: ignore[arg-type]
 
-    def _write(self, path: Path, event: Event) -> None:
-        events = self._events = _earlier_runs(path) if self._events is None else self._events
+    def _write(self, wanted: Path, event: Event) -> None:
+        if wanted != self._wanted:
+            self._wanted, self._size, (self._path, earlier) = wanted, None, _take_up(wanted)
+            self._events[: self._earlier], self._earlier = earlier, len(earlier)
+        events, path, size, self._size = self._events, self._path, self._size, None
         events.append(event)
-        written, self._written = self._written, None
         if sum(it.event == event.event for it in events) > timeline.MOST_OF_A_KIND:
-            events[:], written = timeline.thinned(events, event.event), None
-        if written == path:
-            with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "w") as file:
+            events[:], size = timeline.thinned(events, event.event), None
+            self._earlier = len(events) - len(timeline.last_run(events))
+        # A node that does not know its rank yet may have written there.
+        if path.exists() and path.stat().st_size == size:
+            with path.open("a") as file:
                 file.write(timeline.line(event))
         else:
             replace_file(path, "".join(map(timeline.line, events)).encode())
-        self._written = path
+        self._size = path.stat().st_size
 
 
-def _earlier_runs(path: Path) -> list[Event]:
-    """A start with nothing after it is that of another node of this run."""
-    events = []
-    with contextlib.suppress(OSError, timeline.NewerFormat):
-        if path.is_file() and path.stat().st_size < _LARGEST_FILE:
-            events = timeline.parse(path.read_bytes())
-    return events[:-1] if events and events[-1].event == "start" else events
+def _take_up(wanted: Path) -> tuple[Path, list[Event]]:
+    """Where to write, and the earlier runs. A file that we cannot read is left alone."""
+    for number in itertools.count(1):
+        path = wanted if number == 1 else wanted.with_stem(f"{wanted.stem}-{number}")
+        if not os.path.exists(path):
+            break
+        with contextlib.suppress(OSError, timeline.NewerFormat):
+            is_readable = path.is_file() and path.stat().st_size < _LARGEST_FILE
+            if events := timeline.parse(path.read_bytes()) if is_readable else []:
+                # A start with nothing after it is that of another node of this run.
+                return path, events[:-1] if events[-1].event == "start" else events
+    return path, []

@@ -9,13 +9,14 @@ from dataclasses import replace
 from unhang.collect.live import non_finite
 from unhang.collect.live.job import LiveJob
 from unhang.diagnose import numerics, slow
-from unhang.diagnose.causes.warning import NON_FINITE, RANK, STEP
+from unhang.diagnose.causes.warning import CPU, NON_FINITE, RANK, STEP
 from unhang.diagnose.verdict import Verdict
 from unhang.evidence.timing import Account, NonFinite
 from unhang.supervise.cluster.member import Member
 from unhang.supervise.output.run_folder import RunFolder
 
 _SPREADS_S = 2  # From the first rank's report of a NaN until all have sent theirs.
+_TWO_STEPS_S = 60  # At most, since the job may have stopped at it.
 _MOST_KEYS_POSTED = 64
 
 
@@ -49,9 +50,8 @@ class Warnings:
         waits = None if member is None else self._waits_of_all(accounts, member)
         if member is not None and waits is None:
             return
-        is_explained = any(cause.startswith("slow.") for cause in self._given)
         for warning in slow.warnings(accounts, waits):
-            if is_explained and warning.cause in (RANK.id, STEP.id):
+            if CPU.id in self._given and warning.cause in (RANK.id, STEP.id):
                 continue
             if member is not None and member.is_led:
                 self._posted.setdefault(warning.cause, warning)
@@ -65,11 +65,15 @@ class Warnings:
         if member is not None:
             reports += self._exchange(member, reports)
         if reports and self._awaits_a_nan:
-            self._reported_at = min(self._reported_at, now)
+            # A GPU's answer is read a step or two later.
+            steps = max(self._job.steps().values(), default=0)
+            is_past = steps >= min(report.step for report in reports) + 2
+            self._reported_at = min(self._reported_at, now + (0 if is_past else _TWO_STEPS_S))
             is_led = member is not None and member.is_led
+            has_peers = member is not None or len(self._job.ranks) > 1
             wait_s = _SPREADS_S + (4 * member.exchange.period_s if member else 0)
             if is_last or (not is_led and now - self._reported_at > wait_s):
-                self.add(numerics.warning(reports), is_adopted=is_led)
+                self.add(numerics.warning(reports, has_peers), is_adopted=is_led)
 
     @property
     def _awaits_a_nan(self) -> bool:
