@@ -82,3 +82,15 @@ def test_a_rescue_goes_by_the_device_and_not_by_the_host(job, name):
 
 def test_the_standby_leaves_cuda_alone(job):
     devices.check_standby(job)
+
+
+def test_check_finite_names_the_step_and_never_waits(job):
+    job.write("""
+        model = torch.nn.Linear(1, 1).cuda(); optimizer = torch.optim.SGD(model.parameters())
+        good, bad = torch.tensor([[1.0], [torch.nan]]).cuda()
+        def step(x): optimizer.zero_grad(); model(x).sum().backward(); optimizer.step()
+        step(good); torch.cuda._sleep(6 * 10**9); step(good); step(bad); step(good)
+        assert not torch.cuda.current_stream().query()
+        torch.cuda.synchronize(); step(good)
+    """).run("--check-finite")
+    assert job.code == 0 and "loss was first not finite in step 3" in job.err, job.err

@@ -10,8 +10,6 @@ from unhang.diagnose import wording
 from unhang.diagnose.verdict import Verdict
 from unhang.evidence.timeline import Event
 
-INCIDENTS = ("failure", "stall", "warning")
-
 
 def told(verdict: Verdict, events: Sequence[Event]) -> Verdict:
     """A run with neither a restart nor a warning needs no more than its verdict."""

@@ -41,7 +41,13 @@ class Chart:
 
 def draw(events: Sequence[Event]) -> Chart | None:
     spans = [it for it in events if it.event == "steps" and it.steps > 0 and it.seconds > 0]
-    incidents = [it for it in events if it.event in history.INCIDENTS][-_INCIDENTS:]
+    last_steps = {(it.attempt, it.step, it.cause) for it in events if it.event == "failure"}
+    incidents = [
+        it
+        for it in events
+        if it.event in ("failure", "warning")
+        or (it.event == "stall" and (it.attempt, it.step, it.cause) not in last_steps)
+    ][-_INCIDENTS:]
     if not (spans or incidents):
         return None
     began, ended = min(it.time for it in events), max(it.time for it in events)
