@@ -90,6 +90,7 @@ def test_a_restart_and_the_end_are_sent_recorded_and_counted(job, inbox):
     url = f"http://127.0.0.1:{inbox[0]}/"
     job.run("--restarts", "1", "--notify", url, "--metrics-file", "job.prom")
     failure, restart, end = (inbox[1].get(timeout=60) for _ in range(3))
+    assert [it["type"] for it in (failure, restart, end)] == ["failure", "warning", "success"]
     assert [it["event"] for it in (failure, restart, end)] == ["failure", "restart", "end"]
     assert (restart["cause"], end["cause"], end["exit_code"]) == ("process.native-crash", "none", 0)
     events = list(map(json.loads, (job.run_dir / "timeline.jsonl").read_text().splitlines()))

@@ -62,6 +62,20 @@ optimizer.step()  # here
     assert "weights were first" in found["summary"] and found["culprits"][0]["line"] == line_of(job)
 
 
+def test_a_bad_gradient_is_laid_at_every_batch_of_its_step(job):
+    source = """
+for n, x in enumerate(DataLoader(range(8), 2)):
+    (model.weight - model.weight.detach() + (n != 2)).sqrt().sum().backward()
+    if n % 2: optimizer.step(); optimizer.zero_grad()
+"""
+    assert first_warning(job.write(TRAINING + source).run("--check-finite"))["batch"] == [
+        4,
+        5,
+        6,
+        7,
+    ]
+
+
 def test_a_checkpoint_of_nans_is_a_warning_without_the_option(job):
     source = "import unhang\ntrain(rows[21]); unhang.Checkpointer('saved', model=model).save()"
     assert "--check-finite" in first_warning(job.write(TRAINING + source).run())["fixes"][0]

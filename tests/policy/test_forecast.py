@@ -27,6 +27,10 @@ def test_a_slow_leak_under_a_saw_tooth_is_announced_once():
     assert "most of all in rank 1's worker 0 (pid 7)" in warning.summary
 
 
+def test_a_use_that_doubles_within_minutes_is_announced_even_with_hours_left():
+    assert len(warnings(lambda now: GB / 3 + now * 8e6, seconds=200)) == 1
+
+
 @pytest.mark.parametrize(
     "use",
     [

@@ -3,13 +3,14 @@
 import itertools
 import random
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 
 from unhang.diagnose import numerics, slow
 from unhang.evidence import timeline
 from unhang.evidence.facts import Frame
-from unhang.evidence.timing import Account, Cpu, NonFinite
+from unhang.evidence.timing import COSTS, Account, Block, Cpu, NonFinite
 from unhang.supervise.output.timeline import Timeline
 from unhang.supervise.policy.accounting import Ledger, Look
 
@@ -109,6 +110,12 @@ def test_a_long_save_that_comes_now_and_then_shows_in_time():
 )
 def test_no_warning_for(steps):
     assert warnings(*steps, seconds=600) == []
+
+
+def test_a_step_that_takes_more_batches_is_no_slower():
+    fast, ramped = (Block(1.6, n, dict.fromkeys(COSTS, 0), batches=16) for n in (16, 4))
+    assert slow.warnings([Account(0, (ramped,) * 7, (fast,) * 3)]) == []
+    assert slow.warnings([Account(0, (replace(ramped, batches=4),) * 7, (fast,) * 3)]) != []
 
 
 def test_a_standing_cost_hides_no_later_slowdown():

@@ -113,6 +113,12 @@ def _run(options: argparse.Namespace) -> int:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
         raise UsageError("give the command to run, as in `unhang run -- python train.py`")
+    _check(options)
+    need_linux("watching a live job")
+    return _start(command, options)
+
+
+def _check(options: argparse.Namespace) -> None:
     if options.requeue and "SLURM_JOB_ID" not in os.environ:
         raise UsageError("--requeue works only inside a Slurm job")
     if options.standby and not options.restarts:
@@ -121,7 +127,9 @@ def _run(options: argparse.Namespace) -> int:
         raise UsageError(f"--metrics-file: {path} must name a file in a folder that exists")
     if path and os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"--metrics-file: {path} is no plain file, and would be replaced")
-    need_linux("watching a live job")
+
+
+def _start(command: list[str], options: argparse.Namespace) -> int:
     from unhang.supervise.launch.command import Healing
     from unhang.supervise.launch.signals import die_of_ctrl_c
     from unhang.supervise.output import schedulers

@@ -11,7 +11,7 @@ from pathlib import Path
 from unhang.collect import host, procfs
 from unhang.evidence.timing import Cpu
 
-_BUSY = 0.2  # Of its time, a thread that counts runs or is ready to.
+_BUSY = 0.1  # Of its time, a thread that counts runs or is ready to.
 _PERIODS = re.compile(r"^nr_periods (\d+)\nnr_throttled (\d+)$", re.M)
 
 

@@ -12,9 +12,9 @@ from unhang.evidence.timeline import Event
 
 
 def told(verdict: Verdict, events: Sequence[Event]) -> Verdict:
-    """A run with neither a restart nor a warning needs no more than its verdict."""
+    """A run that has failed with neither a restart nor a warning needs only its verdict."""
     restarts = max((it.attempt or 1 for it in events), default=1) - 1
-    if not events or not (restarts or verdict.warnings):
+    if not events or not (restarts or verdict.warnings or verdict.cause == "none"):
         return verdict
     outcome = _outcome(events, restarts, verdict.warnings)
     summary = outcome if verdict.cause == "none" else verdict.summary
@@ -41,10 +41,13 @@ def _outcome(events: Sequence[Event], restarts: int, warnings: Sequence[Verdict]
         lasted = f"after {wording.duration(end.time - events[0].time)}"
         lost = f"{after}; {wording.duration(end.lost_s or 0)} lost"
         words = f"{'Finished' if end.cause == 'none' else 'Failed'} {lost if restarts else lasted}"
-    more = (
-        f", with {_counted(len(warnings), 'warning')} ({warnings[0].cause})." if warnings else "."
-    )
-    return words + more
+    return words + with_warnings(warnings)
+
+
+def with_warnings(warnings: Sequence[Verdict]) -> str:
+    """The end of a sentence."""
+    causes = ", ".join(warning.cause for warning in warnings)
+    return f", with {_counted(len(warnings), 'warning')} ({causes})." if warnings else "."
 
 
 def _counted(count: int, noun: str) -> str:

@@ -36,7 +36,11 @@ def warning(reports: Sequence[NonFinite], has_peers: bool) -> Verdict:
     evidence = [_batch(it) for it in tied[:2] if it.keys]
     is_spread = first.what == "weight" and has_peers
     if first.what == "weight":
-        evidence.append("No loss before it was seen to be so: a gradient or the update was first.")
+        evidence.append(
+            "No bad loss was seen before it, so a gradient or the update went bad first."
+        )
+    if first.optimizers > 1:
+        evidence.append(f"The steps of all {first.optimizers} optimizers are counted together.")
     if is_spread:
         evidence.append("If the ranks share their gradients, it may have begun on any of them.")
     return Verdict(

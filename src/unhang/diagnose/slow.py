@@ -152,7 +152,12 @@ def _slowdown(account: Account, blocks: Sequence[Block]) -> float | None:
         return None
     before = _step_s(account.fastest)
     is_slower = min(block.step_s for block in blocks) >= _SLOWER * before
-    return 1 - before / _step_s(blocks) if is_slower else None
+    # A step that takes more batches than it did, as in a ramp of the batch size, is no slower.
+    then, now = (
+        statistics.median(b.batches / b.steps for b in it) for it in (account.fastest, blocks)
+    )
+    has_grown = then > 0 and now / then > _step_s(blocks) / before / _SLOWER
+    return 1 - before / _step_s(blocks) if is_slower and not has_grown else None
 
 
 def _slower_steps(accounts: Sequence[Account]) -> Iterator[Verdict]:
@@ -168,18 +173,10 @@ def _slower_steps(accounts: Sequence[Account]) -> Iterator[Verdict]:
 def _too_few_cpus(accounts: Sequence[Account]) -> Iterator[Verdict]:
     recent = [replace(it, blocks=it.blocks[-_CROWDED_BLOCKS:]) for it in accounts]
     recent = [it for it in recent if len(it.blocks) == _CROWDED_BLOCKS]
-    threads = sum(it.blocks[-1].cpu.threads for it in recent)
+    threads = sum(statistics.median_high(b.cpu.threads for b in it.blocks) for it in recent)
 
-    def is_crowded(block: Block) -> bool:
-        cpu = block.cpu
-        is_own = cpu.threads > 1 and threads > 1.5 * cpu.cpus
-        return is_own and cpu.waiting_s > cpu.running_s / 2
-
-    def is_throttled(block: Block) -> bool:
-        return block.cpu.throttled > _THROTTLED and block.cpu.waiting_s > _LARGE * block.seconds
-
-    crowded = [it for it in recent if all(map(is_crowded, it.blocks))]
-    culprits = crowded or [it for it in recent if all(map(is_throttled, it.blocks))]
+    crowded = [it for it in recent if _is_crowded(it.blocks, threads)]
+    culprits = crowded or [it for it in recent if all(map(_is_throttled, it.blocks))]
     if not culprits:
         return
     first, who = culprits[0], wording.ranks(it.rank for it in culprits)
@@ -194,6 +191,16 @@ def _too_few_cpus(accounts: Sequence[Account]) -> Iterator[Verdict]:
     fitting = max(int(cpu.cpus / len(accounts)), 1)
     found = _warning(warning.CPU, summary, culprits, None, gain, threads=fitting)
     yield found if crowded else replace(found, fixes=("Raise the job's CPU limit.",))
+
+
+def _is_crowded(blocks: Sequence[Block], threads: int) -> bool:
+    """In all but one. `threads` are those of all the node's ranks."""
+    pools = (it.cpu for it in blocks if it.cpu.threads > 1 and threads > 1.5 * it.cpu.cpus)
+    return sum(cpu.waiting_s > cpu.running_s / 2 for cpu in pools) >= len(blocks) - 1
+
+
+def _is_throttled(block: Block) -> bool:
+    return block.cpu.throttled > _THROTTLED and block.cpu.waiting_s > _LARGE * block.seconds
 
 
 def _step_s(blocks: Sequence[Block]) -> float:
@@ -249,14 +256,15 @@ def _warning(
     where, (file, line) = code.place(place), (place.file, place.line) if place else (None, None)
     texts = (fix for fix in cause.fixes if isinstance(fix, str))
     fixes = [fix.format(where=where, **values) for fix in texts if where or "{where}" not in fix]
-    step = wording.duration(_step_s(culprits[0].blocks), precisely=True)
+    seconds, steps = (sum(getattr(b, n) for b in culprits[0].blocks) for n in ("seconds", "steps"))
+    step = wording.duration(seconds / steps, precisely=True)
     won = "" if gain is None else f" A fix would win back up to {gain:.0%} of the time."
     return Verdict(
         cause.id,
         "likely",
         wording.sentence(summary + (f", mostly at {where}" if where else "")),
         tuple(Culprit(it.rank, it.host, it.pid, file=file, line=line) for it in culprits),
-        evidence=(f"A step takes {step}.{won}",),
+        evidence=(f"A step takes {step} on average.{won}",),
         fixes=tuple(fixes) or ("No one line stands out. Profile a few steps with torch.profiler.",),
         gain=None if gain is None else round(gain, 2),
     )

@@ -35,6 +35,7 @@ class Block:
     starting: float = 0.0  # The share that went into the first batch of each pass.
     gpu_idle: float | None = 1.0  # A share. None on a GPU that was not asked.
     cpu: Cpu = Cpu()
+    batches: int = 0
 
     @property
     def step_s(self) -> float:
@@ -60,3 +61,4 @@ class NonFinite:
     place: Frame | None = None
     keys: tuple[Key, ...] = ()
     batches: int = 0  # Those that the keys are of.
+    optimizers: int = 1

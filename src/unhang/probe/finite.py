@@ -50,6 +50,7 @@ class FiniteCheck:
         self._bad_loss: dict[str, Any] | None = None  # The latest since the last step.
         self._taken: dict[_Pass, int] = {}  # How many batches, since the last loss.
         self._used: list[_Pass] = []
+        self._accumulated: deque[list[Any]] = deque(maxlen=_KEYS)  # Each loss's batches.
         self._has_scaler = False
         self._were_finite: dict[tuple[int, Any], Any] = {}
 
@@ -113,7 +114,8 @@ class FiniteCheck:
         loss = tensors[0] if isinstance(tensors, (tuple, list)) and tensors else tensors
         if isinstance(loss, self._torch.Tensor) and loss.numel() == 1:
             is_bad = ~_local(loss).isfinite().all()
-            self._ask("loss", self._about(link.slots[layout.STEPS] + 1), is_bad)
+            self._ask("loss", about := self._about(link.slots[layout.STEPS] + 1), is_bad)
+            self._accumulated.append(about["batches"])
 
     def _weights(self, optimizer: Any) -> dict[tuple[int, Any], list[Any]]:
         found: dict[tuple[int, Any], list[Any]] = {}
@@ -131,9 +133,14 @@ class FiniteCheck:
 
     def _check_weights(self, optimizer: Any) -> None:
         kind = "skip" if hasattr(optimizer, "found_inf") else "weight"
+        about = self._about(link.slots[layout.STEPS])
+        if self._accumulated:  # Any of them may have spoilt the gradients.
+            every = {id(batch): batch for own in self._accumulated for batch in own}
+            about["batches"] = list(every.values()) if all(self._accumulated) else []
+            self._accumulated.clear()
         for key, weights in self._weights(optimizer).items():
             turned = self._were_finite[key] & ~saving.are_finite(self._torch, weights)
-            self._ask(kind, self._about(link.slots[layout.STEPS]), turned.any())
+            self._ask(kind, about, turned.any())
 
     def _ask(self, kind: str, about: dict[str, Any], is_bad: Any) -> None:
         torch, event = self._torch, None
@@ -173,7 +180,8 @@ class FiniteCheck:
         self._is_over, batches = True, about.pop("batches")
         keys = [(data, key) for data, own in batches for key in own][:_KEYS]
         named = [samples.described_key(*each) for each in keys]
-        link.send("non-finite", {**about, "what": what, "keys": named, "batches": len(batches)})
+        counts = {"batches": len(batches), "optimizers": len({n for n, _ in self._were_finite})}
+        link.send("non-finite", {**about, **counts, "what": what, "keys": named})
 
 
 def _local(tensor: Any) -> Any:

@@ -75,6 +75,7 @@ class Accounts:
             _steps(peer),
             self._new_stack(peer),
             was_collecting=bool(slots[layout.WAS_COLLECTING]),
+            batches=slots[layout.BATCHES],
             unfinished=slots[layout.IN_COLLECTIVE],
             collectives=slots[layout.COLLECTIVES],
             waited_s=slots[layout.WAITED_NS] / 1e9,

@@ -68,6 +68,7 @@ _REQUIRED: dict[str, dict[str, Any]] = {
         "frames": _Stack,
         "keys": list[_Text],
         "batches": _Count,
+        "optimizers": _Count,
     },
     "obstacle": {"name": str, "reason": str},
     "read": {"path": _Text},

@@ -18,7 +18,7 @@ def reports(parts: Mapping[Peer, Part]) -> Iterator[NonFinite]:
             frames = own_part(messages.stack(told["frames"]))
             place = next((it for it in reversed(frames) if owner_of(it.file) == "user"), None)
             keys = tuple(map(messages.key_from, told["keys"]))
-            step, what = told["step"], told["what"]
-            yield NonFinite(rank, step, what, host, peer.pid, place, keys, told["batches"])
+            step, what, *counts = (told[n] for n in ("step", "what", "batches", "optimizers"))
+            yield NonFinite(rank, step, what, host, peer.pid, place, keys, *counts)
         elif told := peer.told.get("saved non-finite"):
             yield NonFinite(rank, told["step"], "save")

@@ -41,13 +41,7 @@ class Chart:
 
 def draw(events: Sequence[Event]) -> Chart | None:
     spans = [it for it in events if it.event == "steps" and it.steps > 0 and it.seconds > 0]
-    last_steps = {(it.attempt, it.step, it.cause) for it in events if it.event == "failure"}
-    incidents = [
-        it
-        for it in events
-        if it.event in ("failure", "warning")
-        or (it.event == "stall" and (it.attempt, it.step, it.cause) not in last_steps)
-    ][-_INCIDENTS:]
+    incidents = _incidents(events)[-_INCIDENTS:]
     if not (spans or incidents):
         return None
     began, ended = min(it.time for it in events), max(it.time for it in events)
@@ -65,6 +59,17 @@ def draw(events: Sequence[Event]) -> Chart | None:
         [(x(it.time), it.event, history.described(it)) for it in incidents],
         [x(it.time) for it in events if it.event == "checkpoint"],
     )
+
+
+def _incidents(events: Sequence[Event]) -> list[Event]:
+    """A stall that has ended its attempt is shown once."""
+    failures = {(it.attempt, it.step, it.cause) for it in events if it.event == "failure"}
+    return [
+        it
+        for it in events
+        if it.event in ("failure", "warning")
+        or (it.event == "stall" and (it.attempt, it.step, it.cause) not in failures)
+    ]
 
 
 def _stacked(span: Event, left: float, right: float, top: float) -> Iterator[Bar]:

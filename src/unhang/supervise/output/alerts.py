@@ -64,13 +64,19 @@ class Alerts:
         for target in filter(_is_json, targets):
             target.payload_extras = fields | self._plain[id(target)]
         chosen = type(self._targets)(targets)
-        if targets and not chosen.notify(title=title, body=body, body_format="text"):
+        if targets and not chosen.notify(body, title, _type_of(fields), body_format="text"):
             self._fail()
 
     def _fail(self) -> None:
         complain, self._complain = self._complain, None
         if complain is not None:
             complain("--notify: a message could not be delivered.")
+
+
+def _type_of(fields: dict[str, Any]) -> str:
+    if fields["event"] == "end" and fields["cause"] == "none":
+        return "warning" if fields["warnings"] else "success"
+    return {"note": "info", "failure": "failure", "end": "failure"}.get(fields["event"], "warning")
 
 
 def _is_json(target: object) -> bool:

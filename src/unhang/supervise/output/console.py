@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from unhang.collect.background import Background
+from unhang.diagnose import history
 from unhang.diagnose.verdict import Verdict, gist
 from unhang.evidence.timeline import Event, line
 from unhang.supervise.output import schedulers
@@ -67,7 +68,8 @@ class Console:
                 f"unhang on {os.uname().nodename}: {event.event}",
                 json.loads(line(event)),
             )
-            self.alerts.send(title, verdict.summary, event.event, verdict, fields)
+            words = verdict.summary.rstrip(".") + history.with_warnings(verdict.warnings)
+            self.alerts.send(title, words, event.event, verdict, fields)
 
     def _warn_of_shortage(self, words: str) -> None:
         """Out of memory, Kubernetes kills us with the job, and then it is too late for words."""

@@ -38,6 +38,7 @@ class Look:
     steps: int
     stack: Stack | None = None  # None if it has not answered since the last look.
     was_collecting: bool = False
+    batches: int = 0
     unfinished: int = 0  # Collectives.
     collectives: int = 0
     waited_s: float = 0.0  # For batches, in any thread,
@@ -137,6 +138,7 @@ class Ledger:
             (last.starting_s - first.starting_s) / seconds,
             1 - busy / polls if polls else None if last.has_gpu else 1.0,
             self._read_cpu(seconds),
+            last.batches - first.batches,
         )
 
     def _note_fastest(self) -> None:

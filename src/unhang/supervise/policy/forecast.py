@@ -46,7 +46,9 @@ class Forecast:
             if reading.resource in self._warned or (past and now - past[-1][0] < every_s):
                 continue
             past.append((now, reading))
-            if (rate := _steady_rate(list(past))) and reading.left / rate < horizon_s:
+            has_doubled = every_s > _SCALES[0][0] and reading.used > 2 * past[0][1].used
+            trusted_s = _SCALES[-1][1] if has_doubled else horizon_s
+            if (rate := _steady_rate(list(past))) and reading.left / rate < trusted_s:
                 self._warned.add(reading.resource)
                 warnings.append(_warning(past[0][1], reading, rate))
         return warnings
