@@ -234,6 +234,7 @@ checkpointer = unhang.Checkpointer("saved", every=99, rescue=True, model=model, 
 log(seed=torch.initial_seed(), step=checkpointer.load())
 for step in range(checkpointer.steps, 9):
     if (step, dist.get_rank()) == (7, 1) and not os.path.exists("go"):
+        print("waits to fail")
         while not os.path.exists("go"): torch.optim.SGD([torch.ones(1)]).step(); time.sleep(0.1)
         {fault}
     optimizer.zero_grad(); model(torch.ones(2)).sum().backward(); optimizer.step()
@@ -261,6 +262,7 @@ def test_under_torchrun_no_step_is_lost(job, standalone, fault):
     launcher = [*torchrun(2)[:4], "--standalone"] if standalone else torchrun(2)
     job.write(TRAINING.format(fault=fault), PRELUDE)
     job.start("--restarts", "1", "--standby", "--kill-after", "10", launcher=launcher)
+    job.until_output("waits to fail")
     check_is_warm_and_rescued(restarted(job))
     assert job.code == 0 and "cold" not in job.err
 
@@ -277,7 +279,7 @@ def test_nor_on_two_nodes(job):
     for number, node in enumerate((job, other)):
         place = "--nnodes=2", f"--node-rank={number}", f"--master-port={port}"
         node.start("--restarts", "1", "--standby", launcher=torchrun(1, *place))
-    other.until_output("the standby is ready")
+    other.until_output("waits to fail").until_output("the standby is ready")
     check_is_warm_and_rescued(restarted(job))
     assert (job.code, other.wait().code) == (0, 0)
 

@@ -24,6 +24,7 @@ from unhang.supervise.policy import standby
 from unhang.supervise.policy.standby import Interpreter
 from unhang.supervise.policy.timing import TIMING
 
+_LONGEST_IMPORT_S = 60
 _MOST_DEATHS = 3  # A signal to the whole job ends it too, though the job may live on.
 _NO_PYTHON = "the command is not Python itself, and what goes before that would run early"
 
@@ -62,7 +63,7 @@ class Standby:
         is_known = root is not None or any(p.alive and "launch" in p.told for p in self._job.parts)
         if learnt != self._learnt:
             self._learnt, self._learnt_at = learnt, now
-        is_settled = has_stepped or now - self._learnt_at > TIMING.imports_over_s
+        is_settled = has_stepped or self._are_imports_over(now - self._learnt_at)
         if has_stepped and not self._is_late:
             # A plan that was made before lacks the last imports.
             self._is_late, self._size = True, 0
@@ -109,6 +110,13 @@ class Standby:
         if pids := self.pids:
             teardown.kill_and_wait(pids)
         self._pid = self._socket = None
+
+    def _are_imports_over(self, quiet_s: float) -> bool:
+        """On a busy host or a slow disk, one native library can take many seconds to load."""
+        statuses = (procfs.status(peer.pid) for peer in self._job.parts if peer.alive)
+        if quiet_s > TIMING.imports_over_s and quiet_s < _LONGEST_IMPORT_S:
+            return not any(status and status.state in "RD" for status in statuses)
+        return quiet_s > TIMING.imports_over_s
 
     def _interpreter(self) -> Interpreter | None:
         parts = self._job.parts
