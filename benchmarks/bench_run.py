@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import statistics
 import subprocess
 import sys
@@ -72,6 +73,26 @@ def step_cost(scratch, pairs):
     return statistics.median(steps), statistics.median(ratios), statistics.stdev(medians)
 
 
+def watching_cost(scratch, turns=40):
+    """In one job, whose supervisor is stopped for every other second. The hooks run all along."""
+    source = DDP.replace("print((times[-1] - times[20]) / (len(times) - 21),", "print(*times,")
+    job = [sys.executable, "-c", source, scratch, str(100 * turns)]
+    spans = []
+    with subprocess.Popen(supervised(scratch) + job, stdout=subprocess.PIPE) as supervisor:
+        supervisor.stdout.readline()
+        for number in [signal.SIGSTOP, signal.SIGCONT] * turns:
+            supervisor.send_signal(number)
+            began = time.perf_counter()
+            time.sleep(1)
+            spans.append((began, time.perf_counter()))
+        times = list(map(float, supervisor.stdout.read().split()))
+    inside = ([at for at in times if began < at < ended] for began, ended in spans)
+    steps = [(own[-1] - own[0]) / (len(own) - 1) for own in inside if len(own) > 1]
+    ratios = [on / off - 1 for off, on in zip(steps[::2], steps[1::2], strict=False)]
+    medians = [statistics.median(random.Random(n).choices(ratios, k=turns)) for n in range(999)]
+    return statistics.median(ratios), statistics.stdev(medians)
+
+
 def supervisor_load(scratch, steps):
     command = [*supervised(scratch), sys.executable, "-c", DDP, scratch, str(steps)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as run:
@@ -88,6 +109,11 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         step, cost, error = step_cost(scratch, 4 * ROUNDS)
         row(f"DDP step of {step * 1000:.1f} ms, two ranks", f"{cost:+.2%} ± {error:.2%}", "1%")
+        row(
+            "the same, with the supervisor stopped in turns",
+            "{:+.2%} ± {:.2%}".format(*watching_cost(scratch)),
+            "1%",
+        )
         for name, data in [
             ("a sample", "range(200_000)"),
             ("a sample of a Subset", "torch.utils.data.Subset(range(200_000), range(200_000))"),
